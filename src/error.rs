@@ -1,0 +1,173 @@
+//! The error of a call that gave up.
+
+use std::{error::Error, fmt, time::Duration};
+
+use bytes::Bytes;
+use http::{Response, StatusCode};
+use tower::BoxError;
+
+use crate::{
+    cause,
+    stats::{RetryStats, StopReason},
+};
+
+/// A call that ended in an error or a timeout, or gave up on a retryable status.
+///
+/// Its message is one line, such as `gave up after 4 attempts: 503 Service Unavailable`, and
+/// [`source`](Error::source) is the inner error, if there was one. Neither the message nor the
+/// `Debug` output holds a URL, a header value, body bytes or the text of your own errors.
+pub struct RetryError(pub(crate) Box<Details>);
+
+pub(crate) struct Details {
+    pub(crate) stats: RetryStats,
+    pub(crate) source: Option<BoxError>,
+    pub(crate) response: Option<Response<Bytes>>,
+    pub(crate) truncated: bool,
+    pub(crate) retry_after: Option<Duration>,
+    pub(crate) timed_out: bool,
+}
+
+impl RetryError {
+    /// The inner service failed before there was a call.
+    #[cold]
+    pub(crate) fn not_ready(source: BoxError) -> Self {
+        let mut stats = RetryStats::new(0);
+        stats.reason = StopReason::NotReady;
+        let source = Some(source);
+        Self(Box::new(Details {
+            stats,
+            source,
+            response: None,
+            truncated: false,
+            retry_after: None,
+            timed_out: false,
+        }))
+    }
+
+    /// Finds the `RetryError` in another error: a `reqwest_middleware::Error`, a `tonic::Status`,
+    /// a `BoxError` (pass `&*error`) or anything else that has one among its sources.
+    pub fn find<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a Self> {
+        cause::chain(error).find_map(|link| link.downcast_ref())
+    }
+
+    /// How many requests were sent.
+    pub fn attempts(&self) -> u32 {
+        self.0.stats.attempts()
+    }
+
+    /// The status of the last response, even if a later attempt got none.
+    pub fn status(&self) -> Option<StatusCode> {
+        self.0.stats.last_status()
+    }
+
+    /// The last response, even if a later attempt got none, with up to 64 KiB of its body.
+    pub fn response(&self) -> Option<&Response<Bytes>> {
+        self.0.response.as_ref()
+    }
+
+    /// Whether [`response`](Self::response) holds only the start of its body, because the body was
+    /// too long, too slow or broken.
+    pub fn is_response_truncated(&self) -> bool {
+        self.0.truncated
+    }
+
+    /// Why there was no further attempt.
+    pub fn reason(&self) -> StopReason {
+        self.0.stats.reason()
+    }
+
+    /// Whether the last attempt timed out, or the deadline passed during the call.
+    ///
+    /// A call that stopped early, because its next wait would have passed the deadline, did not
+    /// time out. Its [`reason`](Self::reason) is still [`StopReason::Deadline`].
+    pub fn is_timeout(&self) -> bool {
+        self.0.timed_out
+    }
+
+    /// The delay that the last response asked for, in full.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.0.retry_after
+    }
+
+    /// What each attempt did.
+    pub fn stats(&self) -> &RetryStats {
+        &self.0.stats
+    }
+
+    /// Takes the inner error. For this layer's timeouts it is tower's `Elapsed`.
+    pub fn into_source(self) -> Option<BoxError> {
+        self.0.source
+    }
+}
+
+impl fmt::Display for RetryError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (attempts, reason) = (self.attempts(), self.reason());
+        write!(f, "gave up after {attempts} attempt{}: ", if attempts == 1 { "" } else { "s" })?;
+        match (self.stats().history().last(), reason) {
+            (None, _) => write!(f, "{reason}"),
+            (_, StopReason::BodyFailed) => {
+                match self.source().and_then(|source| source.downcast_ref::<Problem>()) {
+                    Some(problem) => write!(f, "{problem}"),
+                    None => write!(f, "{reason}"),
+                }
+            }
+            (Some(last), StopReason::RetriesExhausted | StopReason::Permanent) => {
+                write!(f, "{last}")
+            }
+            (Some(last), _) => write!(f, "{last} ({reason})"),
+        }
+    }
+}
+
+impl fmt::Debug for RetryError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RetryError")
+            .field("message", &self.to_string())
+            .field("stats", self.stats())
+            .finish_non_exhaustive()
+    }
+}
+
+impl Error for RetryError {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        Some(self.0.source.as_deref()?)
+    }
+}
+
+/// An error in this crate's own words, which are safe to print.
+pub(crate) struct Problem {
+    message: String,
+    source: Option<BoxError>,
+    pub(crate) transient: bool,
+}
+
+impl Problem {
+    pub(crate) fn permanent(message: impl Into<String>) -> Self {
+        Self { message: message.into(), source: None, transient: false }
+    }
+
+    /// A response body that failed. Another attempt may do better.
+    pub(crate) fn caused_by(message: &str, source: BoxError) -> Self {
+        let message = format!("{message}: {}", cause::describe(&*source));
+        Self { message, source: Some(source), transient: true }
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl fmt::Debug for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.message.fmt(f)
+    }
+}
+
+impl Error for Problem {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        Some(self.source.as_deref()?)
+    }
+}

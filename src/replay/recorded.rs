@@ -1,0 +1,174 @@
+//! One attempt's view of a tape, as a body.
+
+use std::{
+    any::Any,
+    fmt, io,
+    pin::Pin,
+    sync::{Arc, Mutex},
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use http_body::{Body, Frame, SizeHint};
+use tower::BoxError;
+
+use super::tape::{BodyFailure, Broken, Tape, lock};
+use crate::error::Problem;
+
+/// One attempt's copy of a streamed body `B`. See [`Replay::recorded`](crate::Replay::recorded).
+///
+/// It yields what earlier attempts read, then goes on with the live source. It ends cleanly only
+/// after yielding the whole source; once a later attempt has taken over, it returns an error.
+pub struct Recorded<B> {
+    tape: Arc<Mutex<Tape<B>>>,
+    id: u32,
+    shape: Shape,
+}
+
+/// What a client asks of a body to choose its framing. Every attempt starts with the original's.
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    hint: SizeHint,
+    ended: bool,
+}
+
+impl Shape {
+    pub(super) fn of(body: &impl Body) -> Self {
+        Self { hint: body.size_hint(), ended: body.is_end_stream() }
+    }
+
+    fn advance(&mut self, bytes: u64) {
+        self.hint.set_lower(self.hint.lower().saturating_sub(bytes));
+        if let Some(upper) = self.hint.upper() {
+            self.hint.set_upper(upper.saturating_sub(bytes));
+        }
+    }
+}
+
+impl<B> Recorded<B> {
+    /// A reader at the start of `shared`, whose lock is held as `tape`.
+    pub(super) fn open(shared: &Arc<Mutex<Tape<B>>>, tape: &mut Tape<B>) -> Self {
+        Self { tape: shared.clone(), id: tape.open(), shape: tape.shape }
+    }
+}
+
+impl<B: Body<Data = Bytes> + Unpin> Recorded<B> {
+    /// `broken` makes the error to return, if it can, and may leave the call a failure to report.
+    fn poll<E>(
+        &mut self,
+        cx: &mut Context<'_>,
+        broken: impl FnOnce(Broken<B::Error>, &mut Tape<B>) -> Option<E>,
+    ) -> Poll<Option<Result<Frame<Bytes>, E>>> {
+        let mut tape = lock(&self.tape);
+        match ready!(tape.poll(self.id, cx)).transpose() {
+            Ok(frame) => {
+                self.shape.advance(
+                    frame.as_ref().and_then(Frame::data_ref).map_or(0, |data| data.len() as u64),
+                );
+                self.shape.ended = tape.is_over(self.id);
+                Poll::Ready(frame.map(Ok))
+            }
+            // Ending instead would pass a short body off as whole.
+            Err(why) => {
+                broken(why, &mut tape).map_or(Poll::Pending, |error| Poll::Ready(Some(Err(error))))
+            }
+        }
+    }
+}
+
+impl<B> Body for Recorded<B>
+where
+    B: Body<Data = Bytes> + Unpin,
+    B::Error: Into<BoxError>,
+{
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        self.get_mut().poll(cx, |why, tape| match why {
+            Broken::Source(error) if !tape.attended => Some(error.into()),
+            Broken::Source(error) => {
+                tape.failure = Some(BodyFailure::Original(error.into()));
+                Some(abandoned())
+            }
+            Broken::Lost => Some(abandoned()),
+        })
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.shape.ended
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.shape.hint
+    }
+}
+
+impl<B> Drop for Recorded<B> {
+    fn drop(&mut self) {
+        lock(&self.tape).close(self.id);
+    }
+}
+
+impl<B> fmt::Debug for Recorded<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Recorded").finish_non_exhaustive()
+    }
+}
+
+fn abandoned() -> BoxError {
+    Problem::permanent("this attempt's request body was abandoned").into()
+}
+
+/// A way to make an error of type `E`, for the types that allow it.
+pub(super) fn stand_in<E: 'static>() -> Option<fn() -> E> {
+    const MAKERS: &[&dyn Any] = &[
+        &(abandoned as fn() -> BoxError),
+        &((|| io::Error::other(abandoned())) as fn() -> io::Error),
+        #[cfg(feature = "axum")]
+        &((|| axum_core::Error::new(abandoned())) as fn() -> axum_core::Error),
+        #[cfg(feature = "grpc")]
+        &((|| tonic::Status::from_error(abandoned())) as fn() -> tonic::Status),
+    ];
+    MAKERS.iter().find_map(|maker| maker.downcast_ref().copied())
+}
+
+/// A [`Recorded`] with the source's own error type, which `BoxBody<_, E>` must keep.
+pub(super) struct SameError<B>(pub(super) Recorded<B>);
+
+impl<B> Body for SameError<B>
+where
+    B: Body<Data = Bytes> + Unpin,
+    B::Error: Into<BoxError> + fmt::Display + 'static,
+{
+    type Data = Bytes;
+    type Error = B::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+        self.get_mut().0.poll(cx, |why, tape| match (why, stand_in::<B::Error>()) {
+            (Broken::Source(error), Some(stand_in)) if tape.attended => {
+                tape.failure = Some(BodyFailure::Original(error.into()));
+                Some(stand_in())
+            }
+            (Broken::Source(error), _) => {
+                tape.failure = Some(BodyFailure::Text(error.to_string()));
+                Some(error)
+            }
+            (Broken::Lost, stand_in) => stand_in.map(|make| make()),
+        })
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.0.size_hint()
+    }
+}

@@ -1,0 +1,255 @@
+//! The tower service, and its futures.
+
+use std::{
+    fmt,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use http::{Request, Response, request::Parts};
+use http_body::Body;
+use pin_project_lite::pin_project;
+use tokio::time::Instant;
+use tower::{BoxError, Service};
+
+use crate::{
+    config::Config,
+    driver::Driver,
+    engine::Call,
+    error::RetryError,
+    head::RequestHead,
+    options::RetryOptions,
+    policy::{DefaultPolicy, Policy},
+    replay::{Replayable, Resend},
+    transport::Transport,
+};
+
+/// An HTTP client that retries. [`RetryLayer`](crate::RetryLayer) makes it.
+///
+/// The inner service gets the caller's request type, and the caller gets the inner response, live
+/// and unread. Dropping a future ends its call.
+pub struct Retry<S, P = DefaultPolicy> {
+    pub(crate) inner: S,
+    pub(crate) shared: Arc<Shared<P>>,
+}
+
+/// Aligned to keep the `Arc`'s counter, which every call writes, off the settings' cache lines.
+#[repr(align(128))]
+pub(crate) struct Shared<P> {
+    pub(crate) config: Config,
+    pub(crate) policy: Arc<P>,
+}
+
+impl<S, P> Retry<S, P> {
+    /// The inner service.
+    pub fn get_ref(&self) -> &S {
+        &self.inner
+    }
+
+    /// Waits until the inner service is ready, then sends the request.
+    ///
+    /// Nothing happens until the future is polled. The deadline covers the wait for readiness.
+    #[inline]
+    pub fn send<B, R>(&self, request: Request<B>) -> SendFuture<S, S::Future, B, R, P>
+    where
+        S: Service<Request<B>, Response = Response<R>> + Clone,
+        S::Error: Into<BoxError>,
+        B: Replayable,
+        P: Policy,
+    {
+        SendFuture { state: SendState::Unsent { call: Some((self.clone(), request)) } }
+    }
+}
+
+impl<S, P, B, R> Service<Request<B>> for Retry<S, P>
+where
+    S: Service<Request<B>, Response = Response<R>> + Clone,
+    S::Error: Into<BoxError>,
+    B: Replayable,
+    R: Body,
+    P: Policy,
+{
+    type Response = Response<R>;
+    type Error = RetryError;
+    type Future = ResponseFuture<S, S::Future, B, R, P>;
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), RetryError>> {
+        self.inner.poll_ready(cx).map_err(|error| RetryError::not_ready(error.into()))
+    }
+
+    #[inline]
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let (mut head, body) = request.into_parts();
+        let options = RetryOptions::of(&head.extensions);
+        let (call, body, resend) =
+            open(&self.shared.config, &*self.shared.policy, &options, &mut head, body);
+        // Only this instance is ready. The clone is made ready before each retry.
+        let transport = Http::new(self.clone());
+        let first = |_: &mut _| self.inner.call(Request::from_parts(head, body));
+        ResponseFuture { driver: Driver::start(transport, call, resend, first) }
+    }
+}
+
+/// Opens a call: gives its state, the first attempt's body, and the means to make that body again.
+#[inline]
+pub(crate) fn open<B: Replayable>(
+    config: &Config,
+    policy: &impl Policy,
+    options: &RetryOptions,
+    head: &mut Parts,
+    body: B,
+) -> (Call, B, Resend<B>) {
+    let repeat = config.safety.admit(&head.method, &mut head.headers, options.safe_to_repeat);
+    let call = Call::new(RequestHead::of(head), config.limits(options, repeat), Instant::now());
+    let (body, resend) = Resend::for_call(config, policy, &call, body);
+    (call, body, resend)
+}
+
+/// A [`Retry`] as the transport of one call.
+pub(crate) struct Http<S, B, P> {
+    retry: Retry<S, P>,
+    body: std::marker::PhantomData<fn(B)>,
+}
+
+impl<S, B, P> Http<S, B, P> {
+    fn new(retry: Retry<S, P>) -> Self {
+        Self { retry, body: std::marker::PhantomData }
+    }
+}
+
+impl<S, B, R, P> Transport for Http<S, B, P>
+where
+    S: Service<Request<B>, Response = Response<R>>,
+    S::Error: Into<BoxError>,
+    B: Replayable,
+    R: Body,
+    P: Policy,
+{
+    type Body = B;
+    type Future = S::Future;
+    type Reply = Response<R>;
+
+    fn config(&self) -> &Config {
+        &self.retry.shared.config
+    }
+
+    fn policy(&self) -> &impl Policy {
+        &*self.retry.shared.policy
+    }
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.retry.inner.poll_ready(cx).map_err(Into::into)
+    }
+
+    fn send(&mut self, request: Request<B>) -> S::Future {
+        self.retry.inner.call(request)
+    }
+
+    fn receive(&mut self, output: Result<Response<R>, S::Error>) -> Result<Response<R>, BoxError> {
+        output.map_err(Into::into)
+    }
+}
+
+pin_project! {
+    /// The future of [`Retry`]'s `call`. `F` is the inner future and `R` the response body.
+    #[must_use = "futures do nothing unless polled"]
+    pub struct ResponseFuture<S, F, B, R, P> {
+        #[pin]
+        driver: Driver<Http<S, B, P>, F, B, Response<R>, R>,
+    }
+}
+
+pin_project! {
+    /// The future of [`Retry::send`]. `F` is the inner future and `R` the response body.
+    #[must_use = "futures do nothing unless polled"]
+    pub struct SendFuture<S, F, B, R, P> {
+        #[pin]
+        state: SendState<S, F, B, R, P>,
+    }
+}
+
+pin_project! {
+    #[project = Sending]
+    enum SendState<S, F, B, R, P> {
+        Unsent { call: Option<(Retry<S, P>, Request<B>)> },
+        Sent { #[pin] driver: Driver<Http<S, B, P>, F, B, Response<R>, R> },
+    }
+}
+
+impl<S, B, R, P> Future for ResponseFuture<S, S::Future, B, R, P>
+where
+    S: Service<Request<B>, Response = Response<R>>,
+    S::Error: Into<BoxError>,
+    B: Replayable,
+    R: Body,
+    P: Policy,
+{
+    type Output = Result<Response<R>, RetryError>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.project().driver.poll(cx)
+    }
+}
+
+impl<S, B, R, P> Future for SendFuture<S, S::Future, B, R, P>
+where
+    S: Service<Request<B>, Response = Response<R>>,
+    S::Error: Into<BoxError>,
+    B: Replayable,
+    R: Body,
+    P: Policy,
+{
+    type Output = Result<Response<R>, RetryError>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut state = self.project().state;
+        loop {
+            let (retry, request) = match state.as_mut().project() {
+                Sending::Sent { driver } => return driver.poll(cx),
+                Sending::Unsent { call } => call.take().expect("polled after a panic"),
+            };
+            let (mut head, body) = request.into_parts();
+            let options = RetryOptions::of(&head.extensions);
+            let mut http = Http::new(retry);
+            let (call, body, resend) =
+                open(http.config(), http.policy(), &options, &mut head, body);
+            let driver = match http.poll_ready(cx) {
+                Poll::Ready(Ok(())) => Driver::start(http, call, resend, |http| {
+                    http.send(Request::from_parts(head, body))
+                }),
+                Poll::Ready(Err(error)) => Driver::start_unready(http, call, resend, Err(error)),
+                Poll::Pending => Driver::start_unready(http, call, resend, Ok((head, body))),
+            };
+            state.set(SendState::Sent { driver });
+        }
+    }
+}
+
+impl<S: Clone, P> Clone for Retry<S, P> {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self { inner: self.inner.clone(), shared: self.shared.clone() }
+    }
+}
+
+impl<S, P> fmt::Debug for Retry<S, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Retry").finish_non_exhaustive()
+    }
+}
+
+impl<S, F, B, R, P> fmt::Debug for ResponseFuture<S, F, B, R, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+    }
+}
+
+impl<S, F, B, R, P> fmt::Debug for SendFuture<S, F, B, R, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SendFuture").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,181 @@
+//! The record of a call.
+
+use std::{fmt, time::Duration};
+
+use http::StatusCode;
+
+/// Older attempts are dropped from the history, but still counted.
+const MAX_HISTORY: usize = 64;
+
+/// Why a call made no further attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum StopReason {
+    /// The last attempt succeeded.
+    Success,
+    /// The last attempt failed in a way that a retry would not help.
+    Permanent,
+    /// Every retry was used.
+    RetriesExhausted,
+    /// The deadline passed, or would have passed during the next wait.
+    Deadline,
+    /// The host's [`Budget`](crate::Budget) refused the retry.
+    BudgetExhausted,
+    /// The request is not safe to repeat. See [`UnsafeMethods`](crate::UnsafeMethods).
+    UnsafeToRepeat,
+    /// The request body grew past [`replay_limit`](crate::RetryLayer::replay_limit).
+    BodyTooLarge,
+    /// The body's type or the policy refused to replay the request body.
+    BodyNotReplayable,
+    /// The request body, or its factory, failed.
+    BodyFailed,
+    /// [`prepare_retry`](crate::RetryLayer::prepare_retry) failed.
+    PrepareFailed,
+    /// The inner service's `poll_ready` failed.
+    NotReady,
+    /// The policy returned [`Verdict::Stop`](crate::Verdict::Stop).
+    Policy,
+}
+
+impl fmt::Display for StopReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Success => "the call succeeded",
+            Self::Permanent => "a retry would not help",
+            Self::RetriesExhausted => "no retries are left",
+            Self::Deadline => "no time is left before the deadline",
+            Self::BudgetExhausted => "the host's retry budget is spent",
+            Self::UnsafeToRepeat => "the request is not safe to repeat",
+            Self::BodyTooLarge => "the request body is over the replay limit",
+            Self::BodyNotReplayable => "the request body cannot be replayed",
+            Self::BodyFailed => "the request body failed",
+            Self::PrepareFailed => "prepare_retry failed",
+            Self::NotReady => "the inner service failed to become ready",
+            Self::Policy => "the policy stopped the call",
+        })
+    }
+}
+
+/// What a call did. It is in every [`RetryError`](crate::RetryError), and in the extensions of a
+/// response that followed a retry or that the call gave up with.
+///
+/// [`record_stats`](crate::RetryLayer::record_stats) adds it to every other response.
+#[derive(Clone, Debug)]
+pub struct RetryStats {
+    pub(crate) attempts: u32,
+    pub(crate) elapsed: Duration,
+    pub(crate) total_backoff: Duration,
+    pub(crate) reason: StopReason,
+    last_status: Option<StatusCode>,
+    earlier_applied: bool,
+    history: Vec<AttemptRecord>,
+}
+
+impl RetryStats {
+    pub(crate) fn new(attempts: u32) -> Self {
+        Self {
+            attempts,
+            elapsed: Duration::ZERO,
+            total_backoff: Duration::ZERO,
+            reason: StopReason::Success,
+            last_status: None,
+            earlier_applied: false,
+            history: Vec::new(),
+        }
+    }
+
+    pub(crate) fn record(&mut self, attempt: AttemptRecord) {
+        self.earlier_applied |= self.history.last().is_some_and(|last| !last.unprocessed);
+        self.last_status = attempt.status.or(self.last_status);
+        if self.history.len() == MAX_HISTORY {
+            self.history.remove(0);
+        }
+        self.history.push(attempt);
+    }
+
+    /// Notes a wait after the last attempt.
+    pub(crate) fn add_delay(&mut self, delay: Duration) {
+        self.total_backoff = self.total_backoff.saturating_add(delay);
+        if let Some(last) = self.history.last_mut() {
+            last.delay = Some(last.delay.unwrap_or_default().saturating_add(delay));
+        }
+    }
+
+    /// How many requests were sent.
+    pub fn attempts(&self) -> u32 {
+        self.attempts
+    }
+
+    /// The time from the start of the call until it stopped.
+    pub fn elapsed(&self) -> Duration {
+        self.elapsed
+    }
+
+    /// The time spent waiting between attempts, for the backoff and for the budget.
+    pub fn total_backoff(&self) -> Duration {
+        self.total_backoff
+    }
+
+    /// The status of the last response, even if a later attempt got none.
+    pub fn last_status(&self) -> Option<StatusCode> {
+        self.last_status
+    }
+
+    /// Why there was no further attempt.
+    pub fn reason(&self) -> StopReason {
+        self.reason
+    }
+
+    /// Whether the server may have acted on an attempt before the last one.
+    ///
+    /// If so, a 412 after a conditional PUT, or a 404 after a DELETE, may be this call's own doing.
+    pub fn earlier_attempt_may_have_applied(&self) -> bool {
+        self.earlier_applied
+    }
+
+    /// The last 64 attempts, oldest first.
+    pub fn history(&self) -> &[AttemptRecord] {
+        &self.history
+    }
+}
+
+/// One attempt in [`RetryStats::history`]. It displays as its status or error.
+#[derive(Clone, Debug)]
+pub struct AttemptRecord {
+    pub(crate) duration: Duration,
+    pub(crate) status: Option<StatusCode>,
+    pub(crate) error: Option<Box<str>>,
+    pub(crate) delay: Option<Duration>,
+    pub(crate) unprocessed: bool,
+}
+
+impl AttemptRecord {
+    /// The time from sending the request until its response head, error or timeout.
+    pub fn duration(&self) -> Duration {
+        self.duration
+    }
+
+    /// The response's status, if there was a response.
+    pub fn status(&self) -> Option<StatusCode> {
+        self.status
+    }
+
+    /// A line on the error or timeout, if there was one.
+    pub fn error(&self) -> Option<&str> {
+        self.error.as_deref()
+    }
+
+    /// The wait that followed this attempt, if any, including waits for the budget.
+    pub fn delay(&self) -> Option<Duration> {
+        self.delay
+    }
+}
+
+impl fmt::Display for AttemptRecord {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.status {
+            Some(status) => status.fmt(f),
+            None => f.write_str(self.error().unwrap_or("succeeded")),
+        }
+    }
+}
