@@ -169,6 +169,15 @@ fn http2(error: &h2::Error) -> Cause {
     }
 }
 
+/// Whether the peer reset one HTTP/2 stream, as opposed to the connection failing.
+#[cfg(feature = "grpc")]
+pub(crate) fn is_stream_reset(error: &DynError) -> bool {
+    let refused = |h2: &h2::Error| h2.reason() == Some(h2::Reason::REFUSED_STREAM);
+    chain(error)
+        .filter_map(|link| link.downcast_ref::<h2::Error>())
+        .any(|h2| h2.is_reset() && !refused(h2))
+}
+
 fn root(error: &DynError) -> &DynError {
     chain(error).last().unwrap_or(error)
 }

@@ -66,6 +66,7 @@ pub(crate) struct Limits {
     pub(crate) deadline: Duration,
     /// The user set the deadline, so a moving upload does not extend it.
     pub(crate) hard_deadline: bool,
+    pub(crate) record_stats: bool,
 }
 
 impl Default for Config {
@@ -112,6 +113,7 @@ impl Config {
             attempt_timeout,
             deadline: deadline.unwrap_or_else(default_deadline),
             hard_deadline: deadline.is_some(),
+            record_stats: self.record_stats,
         }
     }
 

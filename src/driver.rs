@@ -251,7 +251,7 @@ impl<T: Transport> Driving<'_, T, T::Future, T::Body, T::Reply, <T::Reply as Rep
                 let stats = self.call.close(config, reason, now);
                 self.body.deliver();
                 failure.held.take().map(|mut reply| {
-                    if stats.attempts() > 1 || config.record_stats {
+                    if stats.attempts() > 1 || self.call.limits.record_stats {
                         reply.attach(stats);
                     }
                     Ok(reply)

@@ -169,7 +169,7 @@ impl Call {
     pub(crate) fn ends_at_once(&self, config: &Config, verdict: &Verdict) -> bool {
         let plain = matches!(verdict, Verdict::Success | Verdict::Permanent)
             && self.story.is_none()
-            && !config.record_stats
+            && !self.limits.record_stats
             && config.on_attempt.is_none();
         if plain {
             self.earn(config);

@@ -147,6 +147,10 @@ impl Problem {
         Self { message: message.into(), source: None, transient: false }
     }
 
+    pub(crate) fn transient(message: String) -> Self {
+        Self { message, source: None, transient: true }
+    }
+
     /// A response body that failed. Another attempt may do better.
     pub(crate) fn caused_by(message: &str, source: BoxError) -> Self {
         let message = format!("{message}: {}", cause::describe(&*source));

@@ -82,6 +82,12 @@ impl<B: Replayable> Resend<B> {
         }
     }
 
+    /// A source of any number of copies at any time, if the body is in memory.
+    pub(crate) fn in_memory(body: &mut B) -> Option<Self> {
+        let Way::Copy(copy) = body.replay().0 else { return None };
+        Some(Self { next: Next::Copy(copy(body), copy), stream: None })
+    }
+
     #[cold]
     fn with_factory(body: B, factory: &BodyFactory<B>, head: &RequestHead) -> (B, Self) {
         let declared =
@@ -162,11 +168,6 @@ impl<B: Replayable> Resend<B> {
 impl<B> Resend<B> {
     fn tape(&self) -> Option<MutexGuard<'_, Tape<B>>> {
         self.stream.as_ref().map(|stream| tape::lock(&stream.tape))
-    }
-
-    /// Whether the body is in memory, so that there can be any number of copies at any time.
-    pub(crate) fn is_copy(&self) -> bool {
-        matches!(self.next, Next::Copy(..))
     }
 
     /// When the client last took a frame of a streamed body.

@@ -1,0 +1,207 @@
+//! Cuts the latency tail by sending a second copy of a slow request.
+
+mod pace;
+mod race;
+
+use std::{
+    fmt,
+    sync::{Arc, Mutex},
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use futures_util::TryFutureExt;
+use http::{Method, Request, Response, header::UPGRADE, request::Parts};
+use tower::{BoxError, Layer, Service};
+
+use self::{
+    pace::{Pace, Rules},
+    race::Race,
+};
+use crate::{
+    config::{BoxFuture, Predicate},
+    head::RequestHead,
+    hosts::{Host, Hosts},
+    options::RetryOptions,
+    policy::{DefaultPolicy, Policy},
+    replay::{self, BodyFactory, Replayable, Resend},
+};
+
+/// Sends a second copy of a request that is slower than usual for its host, and takes the first
+/// good answer. Put it below a [`RetryLayer`](crate::RetryLayer), or use it alone.
+///
+/// By default it hedges GET, HEAD, OPTIONS, TRACE and QUERY at the host's running 95th percentile,
+/// which adds about 5% load. It never hedges an upgrade or a request with a [`BodyFactory`].
+/// It tracks at most 10,000 hosts, and forgets the least recent first.
+///
+/// ```
+/// use tower::ServiceBuilder;
+/// use tower_http_retry::{HedgeLayer, RetryLayer};
+///
+/// let stack = ServiceBuilder::new().layer(RetryLayer::default()).layer(HedgeLayer::default());
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct HedgeLayer(Shared);
+
+#[derive(Clone)]
+struct Shared {
+    rules: Rules,
+    writes: bool,
+    replay_limit: usize,
+    is_transient: Arc<Predicate>,
+    paces: Arc<Mutex<Hosts<Pace>>>,
+}
+
+/// A response extension that says which copy answered. It is absent if no hedge was sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hedged {
+    /// A hedge was sent, but this is the first copy's response.
+    FirstWon,
+    /// This is the hedge's response.
+    HedgeWon,
+}
+
+impl Default for HedgeLayer {
+    fn default() -> Self {
+        Self(Shared {
+            rules: Rules { percentile: 0.95, max_extra_load: 0.1, fixed_delay: None },
+            writes: false,
+            replay_limit: replay::DEFAULT_LIMIT,
+            is_transient: Arc::new(|attempt| DefaultPolicy::new().classify(attempt).is_transient()),
+            paces: Arc::default(),
+        })
+    }
+}
+
+impl HedgeLayer {
+    /// The share of calls that should finish before a hedge is due. The default is 0.95.
+    ///
+    /// # Panics
+    ///
+    /// If it is not from 0 to 1.
+    #[track_caller]
+    pub fn percentile(mut self, percentile: f64) -> Self {
+        assert!(
+            (0.0..=1.0).contains(&percentile),
+            "the percentile must be from 0 to 1, such as 0.95"
+        );
+        self.0.rules.percentile = percentile;
+        self
+    }
+
+    /// The most hedges for each call to a host. The default is 0.1, and 1 lifts the cap.
+    ///
+    /// # Panics
+    ///
+    /// If it is not from 0 to 1.
+    #[track_caller]
+    pub fn max_extra_load(mut self, share: f64) -> Self {
+        assert!((0.0..=1.0).contains(&share), "the extra load must be from 0 to 1, such as 0.1");
+        self.0.rules.max_extra_load = share;
+        self
+    }
+
+    /// Hedges after this delay instead of at a percentile. The cap on extra load still applies.
+    pub fn fixed_delay(mut self, delay: Duration) -> Self {
+        self.0.rules.fixed_delay = Some(delay);
+        self
+    }
+
+    /// Also hedges PUT, DELETE and requests marked [safe to repeat](RetryOptions::safe_to_repeat).
+    ///
+    /// The copies race each other, and the loser may land after your next write. An answer other
+    /// than 2xx waits for the other copy, which may be the one that did the work.
+    pub fn hedge_writes(mut self) -> Self {
+        self.0.writes = true;
+        self
+    }
+
+    /// The most bytes of a streamed request body to keep for a hedge. The default is 2 MiB.
+    pub fn replay_limit(mut self, bytes: usize) -> Self {
+        self.0.replay_limit = bytes;
+        self
+    }
+
+    /// Which responses are failures that should wait for the other copy. The default is
+    /// [`DefaultPolicy`]. Only [`Policy::classify`] is used.
+    pub fn policy(mut self, policy: impl Policy + Send + Sync + 'static) -> Self {
+        self.0.is_transient = Arc::new(move |attempt| policy.classify(attempt).is_transient());
+        self
+    }
+}
+
+impl Shared {
+    fn may_hedge<B: 'static>(&self, head: &Parts) -> bool {
+        let method = match RetryOptions::of(&head.extensions).safe_to_repeat {
+            Some(false) => false,
+            marked => {
+                head.method.is_safe()
+                    || self.writes && (head.method.is_idempotent() || marked.is_some())
+            }
+        };
+        let upgrade = head.method == Method::CONNECT || head.headers.contains_key(UPGRADE);
+        method && !upgrade && head.extensions.get::<BodyFactory<B>>().is_none()
+    }
+}
+
+impl<S> Layer<S> for HedgeLayer {
+    type Service = Hedge<S>;
+
+    fn layer(&self, inner: S) -> Hedge<S> {
+        Hedge { inner, shared: Arc::new(self.0.clone()), unnamed_host: Host::unique() }
+    }
+}
+
+/// The service that [`HedgeLayer`] makes.
+#[derive(Clone)]
+pub struct Hedge<S> {
+    inner: S,
+    shared: Arc<Shared>,
+    unnamed_host: Host,
+}
+
+impl<S, B, R> Service<Request<B>> for Hedge<S>
+where
+    S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>, Future: Send>
+        + Clone
+        + Send
+        + 'static,
+    B: Replayable + Send,
+    R: Send + 'static,
+{
+    type Response = Response<R>;
+    type Error = BoxError;
+    type Future = BoxFuture<Response<R>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.inner.poll_ready(cx).map_err(Into::into)
+    }
+
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let (parts, body) = request.into_parts();
+        if !self.shared.may_hedge::<B>(&parts) {
+            return Box::pin(self.inner.call(Request::from_parts(parts, body)).map_err(Into::into));
+        }
+        let (head, replay) = (RequestHead::of(&parts), body.replay());
+        let (body, resend) = Resend::new(body, replay, self.shared.replay_limit);
+        let host = self.unnamed_host.unless(head.origin());
+        let first = self.inner.call(Request::from_parts(parts, body));
+        Box::pin(
+            Race { shared: self.shared.clone(), host, head, body: resend }
+                .run(self.inner.clone(), first),
+        )
+    }
+}
+
+impl fmt::Debug for HedgeLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HedgeLayer").field("rules", &self.0.rules).finish_non_exhaustive()
+    }
+}
+
+impl<S> fmt::Debug for Hedge<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Hedge").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,75 @@
+//! When a host's calls are hedged, and how many of them.
+
+use std::time::Duration;
+
+/// How many answers seed the percentile. Nothing is hedged before that.
+const SEED_CALLS: usize = 20;
+/// The tracker's step once it has settled. It starts larger, to recover from an unlucky seed.
+const SETTLED_STEP: f64 = 0.02;
+/// The most hedges that a calm host can save up.
+const MAX_SAVED: f64 = 50.0;
+/// The timer's resolution, and a day: the bounds of an adaptive delay, in seconds.
+const DELAY_RANGE: (f64, f64) = (0.001, 86_400.0);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Rules {
+    pub(super) percentile: f64,
+    pub(super) max_extra_load: f64,
+    pub(super) fixed_delay: Option<Duration>,
+}
+
+/// One host's state.
+#[derive(Default)]
+pub(super) struct Pace {
+    seed: Vec<Duration>,
+    /// The running percentile of the latency, in seconds.
+    delay: Option<f64>,
+    observed: u32,
+    /// Hedges earned and not sent. One may be sent on credit, so that a fixed delay works at once.
+    saved: f64,
+}
+
+impl Pace {
+    /// Counts a call, and says when to hedge it.
+    pub(super) fn begin(&mut self, rules: &Rules) -> Option<Duration> {
+        self.saved = (self.saved + rules.max_extra_load).min(MAX_SAVED);
+        rules.fixed_delay.or(self.delay.map(Duration::from_secs_f64))
+    }
+
+    /// Notes an answer that came with no hedge due.
+    pub(super) fn answered(&mut self, rules: &Rules, latency: Duration) {
+        if self.delay.is_some() {
+            return self.track(rules, false);
+        }
+        self.seed.push(latency);
+        if self.seed.len() == SEED_CALLS {
+            let mut seed = std::mem::take(&mut self.seed);
+            seed.sort_unstable();
+            let rank = (rules.percentile * (SEED_CALLS - 1) as f64) as usize;
+            self.delay = Some(seed[rank].as_secs_f64().clamp(DELAY_RANGE.0, DELAY_RANGE.1));
+        }
+    }
+
+    /// Notes a call that outlived the delay.
+    pub(super) fn late(&mut self, rules: &Rules) {
+        self.track(rules, true);
+    }
+
+    /// Takes one hedge, if the cap allows it.
+    pub(super) fn spend(&mut self) -> bool {
+        // Ten tenths must not round to more than one.
+        let allowed = self.saved > 1e-9;
+        self.saved -= f64::from(u8::from(allowed));
+        allowed
+    }
+
+    /// The steps up and down balance when `1 - percentile` of the calls are late.
+    fn track(&mut self, rules: &Rules, late: bool) {
+        let Some(delay) = &mut self.delay else { return };
+        self.observed = self.observed.saturating_add(1);
+        let step =
+            (SEED_CALLS as f64 / (SEED_CALLS as f64 + f64::from(self.observed))).max(SETTLED_STEP);
+        let error = f64::from(u8::from(late)) - (1.0 - rules.percentile);
+        *delay = (*delay * (step * error).exp()).clamp(DELAY_RANGE.0, DELAY_RANGE.1);
+    }
+}

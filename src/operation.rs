@@ -1,0 +1,268 @@
+//! Retries any async operation with the same engine as a request.
+
+use std::{error::Error, fmt, future::poll_fn, pin::pin, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body_util::Empty;
+use tokio::time::Instant;
+use tower::{BoxError, Layer};
+
+use crate::{
+    attempt::{Attempt, Outcome},
+    config::Config,
+    driver::Driver,
+    engine::Call,
+    error::RetryError,
+    head::RequestHead,
+    layer::RetryLayer,
+    options::RetryOptions,
+    policy::{DefaultPolicy, Policy, Verdict, safety::Repeat},
+    replay::Resend,
+    service::Shared,
+    stats::{RetryStats, StopReason},
+    transport::{Reply, Transport},
+};
+
+/// Retries async operations that are not HTTP requests, with a [`RetryLayer`]'s timeouts, backoff,
+/// hooks, stats and budget. Clones share one bucket of the budget.
+///
+/// Hooks see `GET /` as the request, and the operation's error as text.
+///
+/// ```
+/// use std::io::ErrorKind;
+/// use tokio::net::TcpStream;
+/// use tower_http_retry::RetryLayer;
+///
+/// # async fn connect() -> Result<(), tower::BoxError> {
+/// let retrier = RetryLayer::default().retries(5).retrier();
+/// let stream = retrier
+///     .run(|| TcpStream::connect("127.0.0.1:5432"), |e| e.kind() == ErrorKind::ConnectionRefused)
+///     .await?;
+/// # Ok(()) }
+/// ```
+#[must_use]
+pub struct Retrier<P = DefaultPolicy> {
+    shared: Arc<Shared<P>>,
+    retry_timeouts: bool,
+}
+
+impl<P: Policy> RetryLayer<P> {
+    /// A [`Retrier`] with these settings. Of the policy it uses only [`Policy::backoff`].
+    pub fn retrier(&self) -> Retrier<P> {
+        let mut layer = self.clone();
+        // Both are about responses.
+        (layer.config.retry_if, layer.config.return_last_response) = (None, false);
+        Retrier { shared: layer.layer(()).shared, retry_timeouts: false }
+    }
+}
+
+impl<P: Policy> Retrier<P> {
+    /// Also retries an attempt that times out. It may have taken effect before it was dropped.
+    pub fn retry_timeouts(mut self) -> Self {
+        self.retry_timeouts = true;
+        self
+    }
+
+    /// Runs `operation`, and again after each error that `is_transient` accepts.
+    ///
+    /// `is_transient` returns a `bool`, or a [`Verdict`] to name a delay as well.
+    pub async fn run<T, E, F, V>(
+        &self,
+        operation: impl FnMut() -> F,
+        is_transient: impl Fn(&E) -> V,
+    ) -> Result<T, OperationError<E>>
+    where
+        F: Future<Output = Result<T, E>>,
+        E: fmt::Display,
+        V: Into<Verdict>,
+    {
+        Ok(self.drive(operation, is_transient, false).await?.value)
+    }
+
+    /// As [`run`](Self::run), and also gives the stats of a success.
+    pub async fn run_with_stats<T, E, F, V>(
+        &self,
+        operation: impl FnMut() -> F,
+        is_transient: impl Fn(&E) -> V,
+    ) -> Result<(T, RetryStats), OperationError<E>>
+    where
+        F: Future<Output = Result<T, E>>,
+        E: fmt::Display,
+        V: Into<Verdict>,
+    {
+        let Done { value, stats } = self.drive(operation, is_transient, true).await?;
+        Ok((value, *stats.expect("the stats were asked for")))
+    }
+
+    #[inline]
+    async fn drive<T, E, F, V>(
+        &self,
+        operation: impl FnMut() -> F,
+        is_transient: impl Fn(&E) -> V,
+        stats: bool,
+    ) -> Result<Done<T>, OperationError<E>>
+    where
+        F: Future<Output = Result<T, E>>,
+        E: fmt::Display,
+        V: Into<Verdict>,
+    {
+        let mut limits = self.shared.config.limits(&RetryOptions::new(), Repeat::Always);
+        limits.record_stats = stats;
+        let call = Call::new(RequestHead::blank(), limits, Instant::now());
+        let judge = Judge { retrier: self, is_transient, last: None };
+        let (_, resend) =
+            Resend::for_call(&self.shared.config, &DefaultPolicy::new(), &call, Empty::new());
+        let mut driver = pin!(Driver::start(Operation { operation, judge }, call, resend, |op| {
+            (op.operation)()
+        }));
+        let result = poll_fn(|cx| driver.as_mut().poll(cx)).await;
+        result.map_err(|outcome| OperationError {
+            last: driver.transport().judge.last.take(),
+            outcome,
+        })
+    }
+}
+
+struct Operation<O, J> {
+    operation: O,
+    judge: J,
+}
+
+/// The caller's say on the last error, as a policy.
+struct Judge<'a, P, C, E> {
+    retrier: &'a Retrier<P>,
+    is_transient: C,
+    last: Option<E>,
+}
+
+impl<P: Policy, C: Fn(&E) -> V, E, V: Into<Verdict>> Policy for Judge<'_, P, C, E> {
+    fn classify(&self, attempt: &Attempt<'_>) -> Verdict {
+        match (attempt.outcome, &self.last) {
+            (Outcome::TimedOut(_), _) => self.retrier.retry_timeouts.into(),
+            (Outcome::Error(_), Some(error)) => (self.is_transient)(error).into(),
+            _ => Verdict::Success,
+        }
+    }
+
+    fn backoff(&self, attempt: &Attempt<'_>, proposed: Duration) -> Duration {
+        self.retrier.shared.policy.backoff(attempt, proposed)
+    }
+}
+
+impl<'a, O, F, T, P, C, E> Transport for Operation<O, Judge<'a, P, C, E>>
+where
+    O: FnMut() -> F,
+    F: Future<Output = Result<T, E>>,
+    E: fmt::Display,
+    Judge<'a, P, C, E>: Policy,
+{
+    type Body = Empty<Bytes>;
+    type Future = F;
+    type Reply = Done<T>;
+
+    fn config(&self) -> &Config {
+        &self.judge.retrier.shared.config
+    }
+
+    fn policy(&self) -> &impl Policy {
+        &self.judge
+    }
+
+    fn send(&mut self, _: Request<Empty<Bytes>>) -> F {
+        (self.operation)()
+    }
+
+    fn receive(&mut self, output: F::Output) -> Result<Done<T>, BoxError> {
+        match output {
+            Ok(value) => Ok(Done { value, stats: None }),
+            Err(error) => Err(self.judge.last.insert(error).to_string().into()),
+        }
+    }
+}
+
+struct Done<T> {
+    value: T,
+    stats: Option<Box<RetryStats>>,
+}
+
+impl<T> Reply for Done<T> {
+    type Body = Empty<Bytes>;
+
+    fn outcome(&self) -> Outcome<'_> {
+        Outcome::Value
+    }
+
+    fn attach(&mut self, stats: RetryStats) {
+        self.stats = Some(Box::new(stats));
+    }
+
+    fn discard(self) -> Response<Empty<Bytes>> {
+        Response::default()
+    }
+}
+
+/// An operation that gave up, with your own error type inside.
+///
+/// It prints as a [`RetryError`] does, and leaves your error's text to [`source`](Error::source).
+pub struct OperationError<E> {
+    last: Option<E>,
+    outcome: RetryError,
+}
+
+impl<E> OperationError<E> {
+    /// The last error that the operation returned. There is none if every attempt timed out.
+    pub fn inner(&self) -> Option<&E> {
+        self.last.as_ref()
+    }
+
+    /// Takes [`inner`](Self::inner).
+    pub fn into_inner(self) -> Option<E> {
+        self.last
+    }
+
+    /// Whether the last attempt timed out, or the deadline passed.
+    pub fn is_timeout(&self) -> bool {
+        self.outcome.is_timeout()
+    }
+
+    /// What each attempt did, and why there was no further one.
+    pub fn stats(&self) -> &RetryStats {
+        self.outcome.stats()
+    }
+}
+
+impl<E> fmt::Display for OperationError<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.outcome, f)
+    }
+}
+
+impl<E> fmt::Debug for OperationError<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("OperationError").field(&self.outcome).finish()
+    }
+}
+
+impl<E: Error + 'static> Error for OperationError<E> {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        let replaced =
+            matches!(self.stats().reason(), StopReason::Policy | StopReason::PrepareFailed);
+        match &self.last {
+            Some(error) if !replaced => Some(error),
+            _ => self.outcome.source(),
+        }
+    }
+}
+
+impl<P> Clone for Retrier<P> {
+    fn clone(&self) -> Self {
+        Self { shared: self.shared.clone(), retry_timeouts: self.retry_timeouts }
+    }
+}
+
+impl<P> fmt::Debug for Retrier<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Retrier").finish_non_exhaustive()
+    }
+}

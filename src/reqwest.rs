@@ -1,0 +1,152 @@
+//! [`RetryLayer`] as a reqwest middleware.
+
+use http::{Extensions, Request};
+use reqwest::{Body, Response, Url};
+use reqwest_middleware::{Error, Middleware, Next};
+use tokio::{sync::Mutex, time::Instant};
+use tower::BoxError;
+
+use crate::{
+    attempt::{Outcome, ResponseHead},
+    config::Config,
+    driver::Driver,
+    engine::Call,
+    error::RetryError,
+    head::RequestHead,
+    layer::RetryLayer,
+    options::RetryOptions,
+    policy::Policy,
+    replay::Resend,
+    stats::RetryStats,
+    transport::{Reply, Transport},
+};
+
+impl<P> RetryLayer<P> {
+    /// Declares that the reqwest client was built with `redirect(Policy::none())`.
+    ///
+    /// Only then does a failure to connect prove that a request was not processed, which
+    /// [`UnsafeMethods::WhenUnprocessed`](crate::UnsafeMethods::WhenUnprocessed) needs to know.
+    pub fn redirects_disabled(mut self) -> Self {
+        self.config.setting.redirects_disabled = true;
+        self
+    }
+}
+
+/// Pass [`RetryOptions`] with `with_extension`, and get the error back with [`RetryError::find`].
+/// A request's own `timeout` becomes its attempt timeout.
+#[async_trait::async_trait]
+impl<P: Policy + Send + Sync + 'static> Middleware for RetryLayer<P> {
+    async fn handle(
+        &self,
+        mut request: reqwest::Request,
+        extensions: &mut Extensions,
+        next: Next<'_>,
+    ) -> Result<Response, Error> {
+        let (config, timeout) = (&self.config, request.timeout().copied());
+        let mut options = RetryOptions::of(extensions);
+        options.attempt_timeout = options.attempt_timeout.or(timeout);
+        let method = request.method().clone();
+        let repeat = config.safety.admit(&method, request.headers_mut(), options.safe_to_repeat);
+        let head = RequestHead::new(
+            &method,
+            split(request.url()),
+            request.version(),
+            request.headers(),
+            extensions,
+        );
+        let call = Call::new(head, config.limits(&options, repeat), Instant::now());
+        let has_body = request.body().is_some();
+        let (body, resend) = Resend::for_call(
+            config,
+            &*self.policy,
+            &call,
+            request.body_mut().take().unwrap_or_default(),
+        );
+        *request.body_mut() = has_body.then_some(body);
+
+        // Each attempt borrows the extensions in turn, for as long as its future lives.
+        let extensions = &Mutex::new(extensions);
+        let run = |request: reqwest::Result<reqwest::Request>| {
+            let next = next.clone();
+            async move { next.run(request?, *extensions.lock().await).await }
+        };
+        let send = |again: Request<Body>| {
+            run(again.try_into().map(|mut request: reqwest::Request| {
+                request.body_mut().take_if(|_| !has_body);
+                *request.timeout_mut() = timeout;
+                request
+            }))
+        };
+        Driver::start(Chain { layer: self, send }, call, resend, |_| run(Ok(request)))
+            .await
+            .map_err(Error::middleware)
+    }
+}
+
+/// A URL's scheme, authority and the rest, with no second parse.
+fn split(url: &Url) -> [&str; 3] {
+    let (scheme, authority) = (url.scheme(), url.authority());
+    [
+        scheme,
+        authority,
+        url.as_str().get(scheme.len() + "://".len() + authority.len()..).unwrap_or(""),
+    ]
+}
+
+/// The middleware after this one, and the client.
+struct Chain<'a, P, F> {
+    layer: &'a RetryLayer<P>,
+    send: F,
+}
+
+impl<P, F, Fut> Transport for Chain<'_, P, F>
+where
+    P: Policy,
+    F: Fn(Request<Body>) -> Fut,
+    Fut: Future<Output = Result<Response, Error>>,
+{
+    type Body = Body;
+    type Future = Fut;
+    type Reply = Response;
+
+    fn config(&self) -> &Config {
+        &self.layer.config
+    }
+
+    fn policy(&self) -> &impl Policy {
+        &*self.layer.policy
+    }
+
+    fn send(&mut self, request: Request<Body>) -> Fut {
+        (self.send)(request)
+    }
+
+    fn receive(&mut self, output: Fut::Output) -> Result<Response, BoxError> {
+        output.map_err(|error| match error.without_url() {
+            Error::Reqwest(error) => error.into(),
+            Error::Middleware(error) if error.is::<RetryError>() => Error::Middleware(error).into(),
+            Error::Middleware(error) => error.reallocate_into_boxed_dyn_error_without_backtrace(),
+        })
+    }
+}
+
+impl Reply for Response {
+    type Body = Body;
+
+    fn outcome(&self) -> Outcome<'_> {
+        Outcome::Response(ResponseHead {
+            status: self.status(),
+            version: self.version(),
+            headers: self.headers(),
+            extensions: self.extensions(),
+        })
+    }
+
+    fn attach(&mut self, stats: RetryStats) {
+        self.extensions_mut().insert(stats);
+    }
+
+    fn discard(self) -> http::Response<Body> {
+        self.into()
+    }
+}
