@@ -16,9 +16,7 @@ struct ExpiredToken;
 impl Policy for ExpiredToken {
     fn classify(&self, attempt: &Attempt<'_>) -> Verdict {
         match attempt.status() {
-            Some(StatusCode::UNAUTHORIZED) => {
-                Verdict::Transient { delay: None, unprocessed: true }
-            }
+            Some(StatusCode::UNAUTHORIZED) => Verdict::Transient { delay: None, unprocessed: true },
             _ => DefaultPolicy::new().classify(attempt),
         }
     }

@@ -16,8 +16,10 @@ pub(crate) type HttpsClient<B> = Client<HttpsConnector<HttpConnector>, B>;
 
 /// A client for http and https, which trusts the system's certificates.
 pub(crate) fn client<B: Body<Data: Send> + Send>() -> Result<HttpsClient<B>, BoxError> {
+    #[allow(deprecated, reason = "ring builds much faster than aws-lc")]
+    let provider = tokio_rustls::rustls::crypto::ring::default_provider();
     let connector = HttpsConnectorBuilder::new()
-        .with_provider_and_native_roots(tokio_rustls::rustls::crypto::ring::default_provider())?
+        .with_provider_and_native_roots(provider)?
         .https_or_http()
         .enable_all_versions()
         .build();

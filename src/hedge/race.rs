@@ -1,6 +1,6 @@
 //! Runs one hedged call.
 
-use std::{future::poll_fn, pin::pin, sync::Arc};
+use std::{future::poll_fn, pin::pin, sync::Arc, time::Duration};
 
 use futures_util::future::{Either, select};
 use http::{Request, Response};
@@ -44,11 +44,12 @@ impl<B: Replayable> Race<B> {
         S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>>,
     {
         let started = Instant::now();
+let due = self.pace(|pace| pace.begin(&self.shared.rules)).map(|delay| (started, delay));
         let mut first = pin!(async { first.await.map_err(Into::into) });
         let mut late = false;
         let second = {
             // The first copy is polled meanwhile, since the hedge may be waiting for its permit.
-            let hedge = pin!(self.hedge(service, started, &mut late));
+            let hedge = pin!(self.hedge(service, due, &mut late));
             match select(first.as_mut(), hedge).await {
                 Either::Left((result, _)) => Err(Some(result)),
                 Either::Right((second, _)) => second.ok_or(None),
@@ -86,12 +87,10 @@ impl<B: Replayable> Race<B> {
     async fn hedge<S: Service<Request<B>>>(
         &mut self,
         mut service: S,
-        started: Instant,
-        late: &mut bool,
+        due: Option<(Instant, Duration)>, late: &mut bool,
     ) -> Option<S::Future> {
-        let delay = self.pace(|pace| pace.begin(&self.shared.rules))?;
-        let mut timer = pin!(Timer::default());
-        poll_fn(|cx| timer.as_mut().poll((started, delay), cx)).await;
+        let (mut timer, due) = (pin!(Timer::default()), due?);
+        poll_fn(|cx| timer.as_mut().poll(due, cx)).await;
         *late = true;
         self.pace(|pace| pace.late(&self.shared.rules));
         service.ready().await.ok()?;

@@ -1,0 +1,162 @@
+//! The rules of the retry budget.
+
+use futures_util::future::join_all;
+
+use crate::support::*;
+
+fn to(host: &str) -> Request<Body> {
+    request(Method::GET, &format!("http://{host}/"), Body::empty())
+}
+
+/// A budget of tokens alone, which refuses at once.
+fn tokens() -> RetryLayer {
+    steady().retries(1).budget(Budget::default().passes(0).patience(Duration::ZERO))
+}
+
+/// How many retries `calls` concurrent calls to a dead host send.
+async fn retries(layer: &RetryLayer, host: &str, calls: usize) -> usize {
+    let server = mock([status(503).after(ms(10))]);
+    join_all((0..calls).map(|_| server.via(layer.clone(), to(host)))).await;
+    server.sent() - calls
+}
+
+async fn succeed(layer: &RetryLayer, step: Step, calls: usize) {
+    for _ in 0..calls {
+        mock([step.clone()]).via(layer.clone(), to("a")).await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn there_are_twenty_tokens_and_five_successes_earn_one() {
+    let layer = tokens();
+    assert_eq!(retries(&layer, "a", 100).await, 20);
+    succeed(&layer, status(200), 9).await;
+    assert_eq!(retries(&layer, "a", 100).await, 1);
+    succeed(&layer.clone().record_stats(), status(404), 1).await;
+    assert_eq!(retries(&layer, "a", 100).await, 1);
+    succeed(&layer, status(200), 1000).await;
+    assert_eq!(retries(&layer, "a", 100).await, 20);
+}
+
+#[tokio::test(start_paused = true)]
+async fn failures_earn_nothing_and_a_refusal_has_its_own_reason() {
+    let layer = tokens();
+    retries(&layer, "a", 20).await;
+    for _ in 0..10 {
+        mock([status(503)])
+            .via(layer.clone(), request(Method::POST, "http://a/", Body::empty()))
+            .await
+            .unwrap();
+    }
+    let error = mock([status(503)]).via(layer.clone(), to("a")).await.unwrap_err();
+    assert_eq!((error.attempts(), error.reason()), (1, StopReason::BudgetExhausted));
+    let response = mock([status(503).body([data("busy")])])
+        .via(layer.return_last_response(), to("a"))
+        .await
+        .unwrap();
+    assert_eq!(text(response.into_body()).await, "busy");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_that_succeeds_gives_its_token_back() {
+    let layer = tokens();
+    for _ in 0..100 {
+        mock([status(503), status(200)]).via(layer.clone(), to("a")).await.unwrap();
+    }
+    assert_eq!(retries(&layer, "a", 100).await, 20);
+}
+
+#[tokio::test(start_paused = true)]
+async fn three_calls_hold_a_pass_and_a_lone_caller_always_has_one() {
+    let layer = steady();
+    assert_eq!(
+        retries(&layer.clone().budget(Budget::default().patience(Duration::ZERO)), "a", 100).await,
+        20 + 3 * 3
+    );
+    retries(&layer, "a", 100).await;
+    for _ in 0..50 {
+        assert_eq!(retries(&layer, "a", 1).await, 3);
+    }
+    assert_eq!(retries(&layer.no_budget(), "a", 100).await, 300);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dropped_call_gives_back_its_pass_and_its_token() {
+    let layer = steady().retries(1).budget(Budget::default().patience(Duration::ZERO));
+    let hung = (0..23).map(|_| layer.layer(mock([status(503), hang()])).send(to("a")));
+    tokio::time::timeout(secs(1), join_all(hung)).await.unwrap_err();
+    assert!(format!("{layer:?}").contains("failing_hosts: 0"));
+    assert_eq!(retries(&layer, "a", 100).await, 23);
+}
+
+#[tokio::test(start_paused = true)]
+async fn hosts_are_isolated_and_layers_can_share_a_budget() {
+    let budget = Budget::default().passes(0).patience(Duration::ZERO);
+    let (one, other) = (tokens().budget(budget.clone()), tokens().budget(budget));
+    assert_eq!(retries(&one, "a", 50).await, 20);
+    assert_eq!(retries(&other, "user:pw@A:80", 50).await, 0);
+    assert_eq!(retries(&other, "a:81", 50).await, 20);
+    assert_eq!(retries(&tokens(), "a", 50).await, 20);
+}
+
+#[tokio::test(start_paused = true)]
+async fn requests_with_no_host_have_a_bucket_for_each_service() {
+    let layer = tokens();
+    for server in [mock([status(503)]), mock([status(503)])] {
+        let client = layer.layer(server.clone());
+        join_all((0..50).map(|_| client.send(request(Method::GET, "/", Body::empty())))).await;
+        assert_eq!(server.sent(), 70);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_wait_in_the_first_seconds_of_a_dry_spell_and_then_fail_fast() {
+    let layer = steady().retries(1).budget(Budget::default().passes(0));
+    let waited = async |step| {
+        let error = mock([step]).via(layer.clone(), to("a")).await.unwrap_err();
+        assert_eq!(
+            (error.reason(), error.stats().total_backoff() <= error.stats().elapsed()),
+            (StopReason::BudgetExhausted, true)
+        );
+        error.stats().elapsed()
+    };
+    retries(&layer, "a", 20).await;
+    assert!((ms(3300)..ms(4400)).contains(&waited(status(503)).await));
+    assert_eq!(waited(status(503)).await, ms(300));
+    sleep(ms(1600)).await;
+    assert_eq!(waited(status(503)).await, ms(300), "the spell goes on");
+    sleep(ms(1700)).await;
+    assert!(waited(status(503)).await >= ms(3300), "two quiet seconds end it");
+    sleep(secs(2)).await;
+    assert!((secs(21)..ms(22_100)).contains(&waited(status(429).header("retry-after", "1")).await));
+
+    sleep(secs(2)).await;
+    let error = mock([status(503)]).via(layer.deadline(secs(1)), to("a")).await.unwrap_err();
+    assert!(error.stats().elapsed() <= secs(1), "the deadline wins");
+}
+
+#[tokio::test(start_paused = true)]
+async fn retries_work_again_within_a_second_of_recovery() {
+    let layer = RetryLayer::default().jitter_seed(1);
+    retries(&layer, "a", 1000).await;
+    succeed(&layer, status(200).after(ms(10)), 100).await;
+    let flaky =
+        (0..20).map(|_| layer.layer(mock([status(503), status(200).after(ms(10))])).send(to("a")));
+    assert!(join_all(flaky).await.iter().all(Result::is_ok));
+}
+
+#[tokio::test(start_paused = true)]
+async fn many_failing_hosts_are_forgotten_and_the_busy_one_is_not() {
+    let layer = tokens().base_delay(Duration::ZERO);
+    retries(&layer, "busy", 20).await;
+    for n in 0..25_000 {
+        assert_eq!(retries(&layer, &format!("h{n}"), 1).await, 1);
+        if n % 1000 == 0 {
+            assert_eq!(retries(&layer, "busy", 1).await, 0);
+        }
+    }
+    let debug = format!("{layer:?}");
+    let hosts: usize =
+        debug.split("failing_hosts: ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap();
+    assert!((5000..=10_000).contains(&hosts));
+}

@@ -1,0 +1,284 @@
+//! The gRPC preset, against a real tonic server.
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tonic::{
+    Code, Status, Streaming,
+    transport::{Channel, Endpoint},
+};
+use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
+use tonic_prost::ProstCodec;
+
+use crate::support::*;
+
+type Client = tonic::client::Grpc<Retry<Channel, Grpc>>;
+
+/// Echoes each message, after failing the first calls with `failures`.
+#[derive(Clone)]
+struct Echo {
+    failures: Arc<[Status]>,
+    calls: Log<HeaderMap>,
+}
+
+impl tonic::server::StreamingService<String> for Echo {
+    type Response = String;
+    type ResponseStream = stream::BoxStream<'static, Result<String, Status>>;
+    type Future = futures_util::future::BoxFuture<
+        'static,
+        Result<tonic::Response<Self::ResponseStream>, Status>,
+    >;
+
+    fn call(&mut self, request: tonic::Request<Streaming<String>>) -> Self::Future {
+        let failure =
+            self.failures.get(self.calls.push(request.metadata().clone().into_headers())).cloned();
+        Box::pin(async {
+            let mut messages = request.into_inner();
+            let first = messages.message().await?.unwrap_or_default();
+            if first == "hang" {
+                std::future::pending::<()>().await;
+            }
+            failure.map_or(Ok(()), Err)?;
+            let all = stream::iter([Ok(first)]).chain(messages);
+            let echo = all.and_then(async |text| {
+                if text == "fail" { Err(Status::unavailable("late")) } else { Ok(text) }
+            });
+            Ok(tonic::Response::new(echo.boxed()))
+        })
+    }
+}
+
+impl Echo {
+    fn new(failures: impl Into<Arc<[Status]>>) -> Self {
+        Self { failures: failures.into(), calls: Log::new() }
+    }
+
+    fn serve(&self, socket: tokio::net::TcpSocket) {
+        let echo = self.clone();
+        let service = service_fn(move |request: Request<tonic::body::Body>| {
+            let echo = echo.clone();
+            async {
+                Ok::<_, BoxError>(
+                    tonic::server::Grpc::new(ProstCodec::default()).streaming(echo, request).await,
+                )
+            }
+        });
+        let incoming = tonic::transport::server::TcpIncoming::from(socket.listen(16).unwrap());
+        tokio::spawn(tonic::transport::Server::builder().serve_with_incoming(service, incoming));
+    }
+
+    async fn client(&self, layer: RetryLayer<Grpc>) -> Client {
+        let (socket, url) = closed_port();
+        self.serve(socket);
+        connect(url, layer).await
+    }
+
+    fn header(&self, name: &str) -> Vec<String> {
+        self.calls
+            .map(|headers| headers.get(name).map_or("", |value| value.to_str().unwrap()).to_owned())
+    }
+}
+
+async fn connect(url: String, layer: RetryLayer<Grpc>) -> Client {
+    let mut client = Client::new(layer.layer(Endpoint::from_shared(url).unwrap().connect_lazy()));
+    client.ready().await.unwrap();
+    client
+}
+
+fn grpc() -> RetryLayer<Grpc> {
+    RetryLayer::grpc().jitter(Jitter::None).base_delay(ms(10))
+}
+
+fn idempotent() -> RetryLayer<Grpc> {
+    grpc().idempotent("test.Echo")
+}
+
+fn path() -> http::uri::PathAndQuery {
+    http::uri::PathAndQuery::from_static("/test.Echo/Say")
+}
+
+fn down() -> Status {
+    Status::unavailable("down")
+}
+
+fn message(text: &str, timeout: Option<Duration>) -> tonic::Request<String> {
+    let mut request = tonic::Request::new(text.to_owned());
+    timeout.into_iter().for_each(|timeout| request.set_timeout(timeout));
+    request
+}
+
+async fn unary(mut client: Client, request: tonic::Request<String>) -> Result<String, Status> {
+    Ok(client.unary(request, path(), ProstCodec::default()).await?.into_inner())
+}
+
+#[tokio::test]
+async fn only_named_calls_and_codes_are_retried() {
+    for (layer, failure, calls) in [
+        (grpc(), down(), 1),
+        (grpc().idempotent("Echo").idempotent("Say").idempotent("test.Echo/Other"), down(), 1),
+        (idempotent(), down(), 2),
+        (grpc().idempotent("/test.Echo/Say"), down(), 2),
+        (grpc().unsafe_methods(UnsafeMethods::Always), down(), 2),
+        (idempotent(), Status::aborted("no"), 1),
+        (idempotent().retry_codes([Code::Aborted]), Status::aborted("no"), 2),
+    ] {
+        let echo = Echo::new([failure]);
+        let result = unary(echo.client(layer).await, message("hi", None)).await;
+        assert_eq!((echo.calls.len(), result.is_ok()), (calls, calls == 2));
+    }
+}
+
+#[tokio::test]
+async fn giving_up_returns_the_servers_own_status() {
+    let echo = Echo::new(vec![Status::with_details(Code::Unavailable, "down", "why".into()); 9]);
+    let status = unary(echo.client(idempotent()).await, message("hi", None)).await.unwrap_err();
+    assert_eq!(
+        (status.code(), status.message(), status.details()),
+        (Code::Unavailable, "down", &b"why"[..])
+    );
+    assert_eq!(echo.header("grpc-previous-rpc-attempts"), ["", "1", "2", "3"]);
+}
+
+#[tokio::test]
+async fn a_failed_connection_is_retried_for_any_call_and_is_unavailable() {
+    let (socket, url) = closed_port();
+    let status = unary(connect(url.clone(), grpc()).await, message("hi", None)).await.unwrap_err();
+    assert_eq!(
+        (status.code(), RetryError::find(&status).unwrap().attempts()),
+        (Code::Unavailable, 4)
+    );
+
+    let (echo, socket) = (Echo::new([]), Mutex::new(Some(socket)));
+    let layer = grpc().on_retry(move |_, _| echo.serve(socket.lock().unwrap().take().unwrap()));
+    assert_eq!(unary(connect(url, layer).await, message("hi", None)).await.unwrap(), "hi");
+}
+
+#[tokio::test]
+async fn timeouts_are_deadline_exceeded() {
+    for (layer, timeout) in [
+        (grpc(), Some(ms(50))),
+        (grpc().deadline(ms(50)), None),
+        (idempotent().attempt_timeout(ms(10)), None),
+    ] {
+        let status =
+            unary(Echo::new([]).client(layer).await, message("hang", timeout)).await.unwrap_err();
+        assert_eq!(status.code(), Code::DeadlineExceeded, "{status}");
+    }
+}
+
+#[tokio::test]
+async fn all_four_kinds_of_call_are_retried() {
+    let words = |words: &[&str]| {
+        tonic::Request::new(stream::iter(words.iter().map(|w| w.to_string()).collect::<Vec<_>>()))
+    };
+    let client = async || Echo::new([down()]).client(idempotent()).await;
+    let codec = ProstCodec::<String, String>::default;
+    assert_eq!(unary(client().await, message("a", None)).await.unwrap(), "a");
+    assert_eq!(
+        client()
+            .await
+            .client_streaming(words(&["a", "b"]), path(), codec())
+            .await
+            .unwrap()
+            .into_inner(),
+        "a"
+    );
+    let mut replies = client()
+        .await
+        .server_streaming(message("a", None), path(), codec())
+        .await
+        .unwrap()
+        .into_inner();
+    assert_eq!(replies.message().await.unwrap().unwrap(), "a");
+
+    // Each message is sent only after the reply to the one before.
+    let (send, mut receive) = tokio::sync::mpsc::unbounded_channel();
+    send.send("0".to_owned()).unwrap();
+    let live = tonic::Request::new(stream::poll_fn(move |cx| receive.poll_recv(cx)));
+    let mut replies = client().await.streaming(live, path(), codec()).await.unwrap().into_inner();
+    for n in 0..5 {
+        assert_eq!(replies.message().await.unwrap().unwrap(), n.to_string());
+        send.send((n + 1).to_string()).unwrap();
+    }
+}
+
+#[tokio::test]
+async fn response_headers_commit_the_call() {
+    let echo = Echo::new([]);
+    assert_eq!(
+        unary(echo.client(idempotent()).await, message("fail", None)).await.unwrap_err().message(),
+        "late"
+    );
+    assert_eq!(echo.calls.len(), 1);
+}
+
+#[tokio::test]
+async fn a_message_that_cannot_be_encoded_fails_with_its_own_status() {
+    let client = Echo::new([]).client(idempotent()).await.max_encoding_message_size(1);
+    assert_eq!(
+        unary(client, message("too long", None)).await.unwrap_err().code(),
+        Code::OutOfRange
+    );
+}
+
+#[tokio::test]
+async fn the_service_goes_into_a_generated_client() {
+    let (socket, url) = closed_port();
+    let incoming = tonic::transport::server::TcpIncoming::from(socket.listen(16).unwrap());
+    tokio::spawn(
+        tonic::transport::Server::builder()
+            .serve_with_incoming(tonic_health::server::health_reporter().1, incoming),
+    );
+    let mut client = HealthClient::new(
+        RetryLayer::grpc().layer(Endpoint::from_shared(url).unwrap().connect_lazy()),
+    );
+    let check = tokio::spawn(async move { client.check(HealthCheckRequest::default()).await });
+    assert_eq!(check.await.unwrap().unwrap().into_inner().status, 1);
+}
+
+async fn scripted(server: &Mock, timeout: Option<&str>) -> Result<Response<Body>, Status> {
+    let call = request(Method::POST, "/test.Echo/Say", tonic::body::Body::empty());
+    let call =
+        timeout.into_iter().fold(call, |call, timeout| with_header(call, "grpc-timeout", timeout));
+    idempotent().retries(5).layer(server.clone()).oneshot(call).await
+}
+
+fn unavailable() -> Step {
+    status(200).header("grpc-status", "14")
+}
+
+#[tokio::test(start_paused = true)]
+async fn pushback_is_exact_and_restarts_the_backoff_or_forbids_a_retry() {
+    let pushback = |millis| unavailable().header("grpc-retry-pushback-ms", millis);
+    let server = mock([
+        unavailable(),
+        status(502),
+        pushback("60000"),
+        unavailable(),
+        pushback("0"),
+        status(200),
+    ]);
+    scripted(&server, None).await.unwrap();
+    assert_eq!(server.times(), [0, 10, 30, 60_030, 60_040, 60_040]);
+    for step in [pushback("-1"), pushback("soon"), pushback("2147483648"), status(500)] {
+        let server = mock([step]);
+        scripted(&server, None).await.unwrap();
+        assert_eq!(server.sent(), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn grpc_timeout_is_the_deadline_and_is_true_on_each_attempt() {
+    let server = mock([unavailable().after(ms(490)), hang()]);
+    assert_eq!(scripted(&server, Some("2S")).await.unwrap_err().code(), Code::DeadlineExceeded);
+    assert_eq!(
+        (server.headers("grpc-timeout"), server.elapsed()),
+        (vec!["2S".into(), "1500000u".into()], secs(2))
+    );
+
+    let cancelled = mock([status(200).header("grpc-status", "1").after(secs(2))]);
+    assert_eq!(scripted(&cancelled, Some("2S")).await.unwrap_err().code(), Code::DeadlineExceeded);
+    assert!(scripted(&cancelled, Some("3S")).await.is_ok());
+    assert!(
+        scripted(&mock([status(200).after(secs(86_400))]), None).await.is_ok(),
+        "no timeouts by default"
+    );
+}

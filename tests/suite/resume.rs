@@ -1,0 +1,322 @@
+//! A download gives the exact file or an error, and nothing else.
+
+use crate::support::*;
+
+const FILE: &str = "0123456789";
+const V1: &str = "\"v1\"";
+
+fn file(pieces: impl Into<Vec<Piece>>) -> Step {
+    status(200).header("content-length", "10").body(pieces)
+}
+
+/// A 200 that is cut after four bytes.
+fn cut() -> Step {
+    file([data("0123"), CUT]).header("etag", V1)
+}
+
+fn bare_part(range: &str, pieces: impl Into<Vec<Piece>>) -> Step {
+    status(206).header("content-range", range).body(pieces)
+}
+
+fn part(range: &str, pieces: impl Into<Vec<Piece>>) -> Step {
+    bare_part(range, pieces).header("etag", V1)
+}
+
+fn rest() -> Step {
+    part("bytes 4-9/10", [data("456789")])
+}
+
+async fn download(server: &Mock, request: Request<Body>) -> Result<Bytes, String> {
+    let response = ResumeLayer::default().layer(server.clone()).oneshot(request).await.unwrap();
+    Ok(response.into_body().collect().await.map_err(|error| error.to_string())?.to_bytes())
+}
+
+#[tokio::test(start_paused = true)]
+async fn cuts_stalls_and_short_parts_make_one_unbroken_body() {
+    let short = part("bytes 6-7/10", [data("67"), Piece::Trailers(checksum())]);
+    let server = mock([
+        cut(),
+        part("bytes 4-9/10", [data("45"), STALL]),
+        short,
+        part("Bytes=8-9/10", [data("89"), CUT]),
+    ]);
+    let offsets = Log::new();
+    let log = offsets.clone();
+    let layer = ResumeLayer::default().on_resume(move |offset, _| _ = log.push(offset));
+    let mut body = layer
+        .layer(server.clone())
+        .oneshot(with_header(get(), "x-key", "k"))
+        .await
+        .unwrap()
+        .into_body();
+    assert_eq!(body.size_hint().exact(), Some(10));
+    assert_eq!(
+        Read::all(&mut body).await,
+        Read { bytes: FILE.into(), trailers: None, clean_end: true }
+    );
+    assert_eq!(
+        (body.resumes(), offsets.take(), server.times()),
+        (3, vec![4, 6, 8], vec![0, 0, 30_000, 30_000])
+    );
+    assert_eq!(server.headers("range"), ["", "bytes=4-9", "bytes=6-9", "bytes=8-9"]);
+    assert_eq!(
+        (server.headers("if-range")[3].as_str(), server.headers("x-key")[3].as_str()),
+        (V1, "k")
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reply_that_does_not_fit_ends_the_body_and_names_the_cause() {
+    let tail = [data("456789")];
+    for (reply, cause) in [
+        (file([data(FILE)]).header("etag", V1), "ignored the range"),
+        (file([data(FILE)]).header("etag", "\"v2\""), "file changed"),
+        (bare_part("bytes 4-9/10", tail.clone()).header("etag", "\"v2\""), "file changed"),
+        (bare_part("bytes 4-9/10", tail.clone()), "no ETag"),
+        (status(416), "416"),
+        (status(404), "404"),
+        (
+            status(206)
+                .header("etag", V1)
+                .header("content-type", "Multipart/Byteranges; boundary=x"),
+            "multipart",
+        ),
+        (rest().header("content-encoding", "gzip"), "content coding"),
+        (rest().header("content-length", "10"), "Content-Range"),
+        (rest().header("content-range", "bytes 0-5/10"), "Content-Range"),
+        (part("bytes 4-9/11", tail.clone()), "length changed"),
+        (part("bytes 3-8/10", tail.clone()), "another range"),
+        (part("bytes 5-9/10", tail.clone()), "another range"),
+        (part("bytes 4-8/10", tail.clone()), "more bytes"),
+        (part("bytes 4-9/10", [data("456789"), data("x")]), "more bytes"),
+    ] {
+        let server = mock([cut(), reply]);
+        let error = download(&server, get()).await.unwrap_err();
+        assert!(error.contains(cause) && server.sent() == 2, "{cause}: {error}");
+    }
+    for range in [
+        "bytes 4-9/*",
+        "bytes */10",
+        "bytes 4-3/10",
+        "bytes 4-10/10",
+        "items 4-9/10",
+        "bytes +4-9/10",
+        "bytes 4-18446744073709551615/0",
+    ] {
+        assert!(
+            download(&mock([cut(), part(range, tail.clone())]), get())
+                .await
+                .unwrap_err()
+                .contains("Content-Range"),
+            "{range}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_a_strong_validator_and_a_length_the_body_keeps_its_own_error() {
+    let (broken, modified) = (|| file([data("0123"), CUT]), "Mon, 02 Mar 2026 12:00:00 GMT");
+    let dated = |date| broken().header("last-modified", modified).header("date", date);
+    let later = "Mon, 02 Mar 2026 12:00:01 GMT";
+    let unknown_length = status(200).header("etag", V1).body([data("0123"), CUT]);
+    let marked = with(get(), RetryOptions::new().safe_to_repeat(false));
+    let firsts = [
+        broken(),
+        dated(modified),
+        dated(later).header("etag", "W/\"v1\""),
+        cut().header("accept-ranges", "none"),
+        unknown_length,
+    ];
+    for (first, request) in
+        firsts.map(|first| (first, get())).into_iter().chain([(cut(), post()), (cut(), marked)])
+    {
+        let server = mock([first, rest()]);
+        assert_eq!(
+            (download(&server, request).await, server.sent()),
+            (Err("the source broke".into()), 1)
+        );
+    }
+    assert!(
+        download(&mock([file([data("0123"), STALL])]), get())
+            .await
+            .unwrap_err()
+            .contains("nothing for 30s")
+    );
+    assert!(
+        download(&mock([file([data("0123")])]), get()).await.unwrap_err().contains("ended before")
+    );
+
+    let server = mock([
+        dated(later),
+        bare_part("bytes 4-9/10", [data("456789")]).header("content-encoding", "identity"),
+    ]);
+    assert_eq!(download(&server, get()).await.unwrap(), FILE);
+    assert_eq!(server.headers("if-range")[1], modified);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_uncut_body_keeps_its_trailers_and_a_failed_one_stays_failed() {
+    let layer = ResumeLayer::default();
+    let whole = mock([file([data(FILE), Piece::Trailers(checksum())]).header("etag", V1)]);
+    assert_eq!(
+        Read::all(layer.layer(whole).oneshot(get()).await.unwrap().into_body()).await.trailers,
+        Some(checksum())
+    );
+    let mut body =
+        layer.layer(mock([cut(), status(416)])).oneshot(get()).await.unwrap().into_body();
+    assert!(!Read::all(&mut body).await.clean_end && !Read::all(&mut body).await.clean_end);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_callers_own_range_is_respected() {
+    let first = part("bytes 2-7/10", [data("23"), CUT]);
+    let server = mock([first.clone(), part("bytes 4-7/10", [data("4567")])]);
+    assert_eq!(
+        download(&server, with_header(get(), "range", "bytes=2-7")).await.unwrap(),
+        "234567"
+    );
+    assert_eq!(server.headers("range"), ["bytes=2-7", "bytes=4-7"]);
+    assert!(
+        download(&mock([first, rest()]), with_header(get(), "range", "bytes=2-7"))
+            .await
+            .unwrap_err()
+            .contains("another range")
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn three_tries_without_progress_end_it_and_progress_resets_the_count() {
+    let empty = part("bytes 4-9/10", [data(""), CUT]);
+    for failure in [reset(), status(503), empty, hang()] {
+        let server = mock([cut(), failure]);
+        assert!(download(&server, get()).await.unwrap_err().contains("no progress in 3 tries"));
+        assert!(server.sent() == 4 && server.times()[3] > 0);
+    }
+    let byte = |n: usize| part(&format!("bytes {n}-9/10"), [data(&FILE[n..=n]), CUT]);
+    let server =
+        mock([cut()].into_iter().chain(
+            (4..10).flat_map(|n| [reset(), status(429).header("retry-after", "5"), byte(n)]),
+        ));
+    assert_eq!(download(&server, get()).await.unwrap(), FILE);
+    assert!((secs(30)..secs(35)).contains(&server.elapsed()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_does_not_multiply_the_retries_below_it() {
+    for (retries, sent) in [(3, 5), (0, 4)] {
+        let server = mock([cut(), status(503)]);
+        let response = ResumeLayer::default()
+            .layer(steady().retries(retries).layer(server.clone()))
+            .oneshot(get())
+            .await;
+        let error = response.unwrap().into_body().collect().await.unwrap_err();
+        assert!(RetryError::find(&*error).is_some());
+        assert_eq!(server.sent(), sent);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn time_that_the_caller_spends_not_reading_is_not_a_stall() {
+    let server =
+        mock([file([data("01234"), Piece::Pause(secs(4)), data("56789")]).header("etag", V1)]);
+    let client = ServiceBuilder::new()
+        .layer(ResumeLayer::default().stall_timeout(secs(5)))
+        .concurrency_limit(1)
+        .service(server.clone());
+    let mut body = client.clone().oneshot(get()).await.unwrap().into_body();
+    body.frame().await;
+    sleep(secs(3600)).await;
+    // An unread body holds no permit either.
+    client.oneshot(get()).await.unwrap();
+    assert_eq!((text(body).await.as_str(), server.sent()), ("56789", 2));
+}
+
+/// Serves `Range` requests for `file`, cut after `most` bytes.
+fn ranged(
+    file: &Bytes,
+    headers: &HeaderMap,
+    most: usize,
+    end: impl FnOnce(usize) -> usize,
+) -> Step {
+    let asked = headers
+        .get("range")
+        .map(|range| range.to_str().unwrap()[6..].split('-').next().unwrap().parse().unwrap());
+    let (step, bytes) = match asked.map(|start| (start, end(start))) {
+        None => (status(200), file.clone()),
+        Some((start, end)) => (
+            status(206)
+                .header("content-range", &format!("bytes {start}-{}/{}", end - 1, file.len())),
+            file.slice(start..end),
+        ),
+    };
+    let step = step.header("content-length", &bytes.len().to_string());
+    if bytes.len() > most {
+        step.body([data(bytes.slice(..most)), Piece::Pause(ms(5)), CUT])
+    } else {
+        step.body([data(bytes)])
+    }
+}
+
+#[tokio::test]
+async fn real_connections_are_resumed() {
+    for version in BOTH {
+        let file = pattern(500_000);
+        let server = serve(move |_, request| {
+            ranged(&file, request.headers(), 60_000, |_| 500_000).header("etag", V1).run()
+        });
+        let response = ResumeLayer::default()
+            .layer(quick().layer(client(version)))
+            .oneshot(server.get())
+            .await
+            .unwrap();
+        let mut body = response.into_body();
+        assert!(Read::all(&mut body).await.bytes == pattern(500_000) && body.resumes() >= 8);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn random_cuts_and_answers_give_the_exact_file_or_an_error() {
+    let mut whole = 0;
+    for seed in cases(3000) {
+        let mut rng = SmallRng::seed_from_u64(seed);
+        let (len, honest) = (rng.random_range(1..300), seed % 2 == 0);
+        let (original, replaced) = (pattern(len), pattern(len + 1).slice(1..));
+        let (rng, expected) = (Arc::new(Mutex::new(rng)), original.clone());
+        let server = service_fn(move |request: Request<Body>| {
+            let (mut rng, headers) = (rng.lock().unwrap(), request.headers());
+            let fault =
+                if honest || !headers.contains_key("range") { 99 } else { rng.random_range(0..20) };
+            let (most, shorter) =
+                (rng.random_range(honest.into()..len + 2), rng.random_range(1..2 * len + 1));
+            let end = |start: usize| (start + shorter).min(len);
+            let from_the_start =
+                HeaderMap::from_iter([(http::header::RANGE, "bytes=0-".parse().unwrap())]);
+            match fault {
+                0 => ranged(&replaced, headers, most, end).header("etag", "\"v2\""),
+                1 => ranged(&replaced, headers, most, end),
+                2 => ranged(&replaced, headers, most, end)
+                    .header("etag", V1)
+                    .header("content-encoding", "br"),
+                3 => ranged(&original, &HeaderMap::new(), most, end).header("etag", V1),
+                4 => ranged(&original, &from_the_start, most, end).header("etag", V1),
+                5 => ranged(&original, headers, most, end).header("etag", V1).body([]),
+                6..11 => {
+                    [status(416), status(503), status(304), reset(), hang()][fault - 6].clone()
+                }
+                _ => ranged(&original, headers, most, end).header("etag", V1),
+            }
+            .run()
+        });
+        let read = Read::all(
+            ResumeLayer::default().layer(server).oneshot(get()).await.unwrap().into_body(),
+        )
+        .await;
+        assert!(
+            expected.starts_with(&read.bytes) && read.clean_end == (read.bytes == expected),
+            "seed {seed}"
+        );
+        assert!(read.clean_end || !honest, "seed {seed}");
+        whole += usize::from(read.clean_end && !honest);
+    }
+    assert!(whole > 100, "faulty servers are survived too");
+}
