@@ -44,7 +44,7 @@ impl<B: Replayable> Race<B> {
         S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>>,
     {
         let started = Instant::now();
-let due = self.pace(|pace| pace.begin(&self.shared.rules)).map(|delay| (started, delay));
+        let due = self.pace(|pace| pace.begin(&self.shared.rules)).map(|delay| (started, delay));
         let mut first = pin!(async { first.await.map_err(Into::into) });
         let mut late = false;
         let second = {
@@ -87,7 +87,8 @@ let due = self.pace(|pace| pace.begin(&self.shared.rules)).map(|delay| (started,
     async fn hedge<S: Service<Request<B>>>(
         &mut self,
         mut service: S,
-        due: Option<(Instant, Duration)>, late: &mut bool,
+        due: Option<(Instant, Duration)>,
+        late: &mut bool,
     ) -> Option<S::Future> {
         let (mut timer, due) = (pin!(Timer::default()), due?);
         poll_fn(|cx| timer.as_mut().poll(due, cx)).await;

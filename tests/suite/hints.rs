@@ -8,8 +8,9 @@ use crate::support::*;
 fn parse(lines: &str) -> Option<Duration> {
     let lines = ["date: Mon, 02 Mar 2026 12:00:00 GMT"].into_iter().chain(lines.split('\n'));
     let fields = lines.map(|line| line.split_once(':').unwrap());
-    let headers =
-        fields.map(|(name, value)| (name.parse().unwrap(), value.as_bytes().try_into().unwrap())).collect();
+    let headers = fields
+        .map(|(name, value)| (name.parse().unwrap(), value.as_bytes().try_into().unwrap()))
+        .collect();
     parse_retry_after(&headers, SystemTime::now())
 }
 
