@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use tower::BoxError;
 
 use crate::{
+    attempt::Outcome,
     config::BoxFuture,
     drain::LAST_DRAIN,
     engine::{Call, Step},
@@ -52,7 +53,7 @@ pin_project! {
         // The next attempt's body.
         Body { head: Option<Box<Parts>> },
         // The inner service's readiness.
-        Ready { request: Option<Box<(Parts, B)>> },
+        Ready { request: Option<Box<Request<B>>> },
         // The last response's body, for the error.
         LastBody { wait: (Instant, Duration), error: Option<RetryError> },
         Nothing,
@@ -84,7 +85,7 @@ impl<T: Transport> Driver<T, T::Future, T::Body, T::Reply, <T::Reply as Reply>::
         transport: T,
         mut call: Call,
         body: Resend<T::Body>,
-        request: Result<(Parts, T::Body), BoxError>,
+        request: Result<Request<T::Body>, BoxError>,
     ) -> Self {
         call.hold_first(transport.config());
         let (request, fault) = match request {
@@ -116,24 +117,26 @@ impl<T: Transport> Future for Driver<T, T::Future, T::Body, T::Reply, <T::Reply 
         let mut this = self.project();
         loop {
             let end = match this.state.as_mut().project() {
-                Awaiting::Response { future } => {
-                    let result = match future.poll(cx) {
-                        Poll::Ready(output) => this.transport.receive(output).map_err(Fault::Error),
-                        Poll::Pending => Err(ready!(this.poll_timeout(cx))),
-                    };
-                    // The attempt's future may hold a permit that the next attempt needs.
-                    this.state.set(State::Nothing);
-                    let verdict = this.classify(&result);
-                    if result.is_ok() && this.call.ends_at_once(this.transport.config(), &verdict) {
-                        this.body.deliver();
-                        result.ok().map(Ok)
-                    } else {
-                        ready!(this.after_attempt(result, verdict, cx))
+                Awaiting::Response { future } => match future.poll(cx) {
+                    Poll::Ready(output) => match this.transport.receive(output) {
+                        Ok(reply) => {
+                            let verdict = this.end_attempt(reply.outcome());
+                            if this.call.ends_at_once(this.transport.config(), &verdict) {
+                                this.body.deliver();
+                                return Poll::Ready(Ok(reply));
+                            }
+                            this.after_attempt(Ok(reply), verdict, cx)
+                        }
+                        Err(error) => this.after_fault(Fault::Error(error), cx),
+                    },
+                    Poll::Pending => {
+                        let limit = ready!(this.poll_timeout(cx));
+                        this.after_fault(Fault::TimedOut(limit), cx)
                     }
-                }
-                _ => ready!(this.poll_between_attempts(cx)),
+                },
+                _ => this.poll_between_attempts(cx),
             };
-            if let Some(end) = end {
+            if let Some(end) = ready!(end) {
                 return Poll::Ready(end);
             }
         }
@@ -142,11 +145,11 @@ impl<T: Transport> Future for Driver<T, T::Future, T::Body, T::Reply, <T::Reply 
 
 impl<T: Transport> Driving<'_, T, T::Future, T::Body, T::Reply, <T::Reply as Reply>::Body> {
     #[inline]
-    fn poll_timeout(&mut self, cx: &mut Context<'_>) -> Poll<Fault> {
+    fn poll_timeout(&mut self, cx: &mut Context<'_>) -> Poll<Duration> {
         loop {
             ready!(self.timer.as_mut().poll(self.call.attempt_ends(), cx));
             if !self.note_progress() {
-                return Poll::Ready(Fault::TimedOut(self.call.nearest_limit()));
+                return Poll::Ready(self.call.nearest_limit());
             }
         }
     }
@@ -158,9 +161,16 @@ impl<T: Transport> Driving<'_, T, T::Future, T::Body, T::Reply, <T::Reply as Rep
     }
 
     #[inline]
-    fn classify(&self, result: &Result<T::Reply, Fault>) -> Verdict {
-        let outcome = result.as_ref().map_or_else(Fault::outcome, Reply::outcome);
+    fn end_attempt(&mut self, outcome: Outcome<'_>) -> Verdict {
+        // The attempt's future may hold a permit that the next attempt needs.
+        self.state.set(State::Nothing);
         self.call.classify(self.transport.config(), self.transport.policy(), outcome)
+    }
+
+    #[cold]
+    fn after_fault(&mut self, fault: Fault, cx: &mut Context<'_>) -> Poll<End<T::Reply>> {
+        let verdict = self.end_attempt(fault.outcome());
+        self.after_attempt(Err(fault), verdict, cx)
     }
 
     #[cold]
@@ -205,14 +215,16 @@ impl<T: Transport> Driving<'_, T, T::Future, T::Body, T::Reply, <T::Reply as Rep
             Awaiting::Body { head } => self.body.poll_next(cx).map(|body| {
                 let body = body.map_err(|error| (StopReason::BodyFailed, Some(error)))?;
                 failure.release(cx);
-                Ok(State::Ready { request: head.take().map(|head| Box::new((*head, body))) })
+                Ok(State::Ready {
+                    request: head.take().map(|head| Box::new(Request::from_parts(*head, body))),
+                })
             }),
             Awaiting::Ready { request: None } => Poll::Ready(Err((StopReason::NotReady, None))),
             Awaiting::Ready { request } => self.transport.poll_ready(cx).map(|ready| {
                 ready.map_err(|error| (StopReason::NotReady, Some(error)))?;
-                let (head, body) = *request.take().expect("the arm above takes `None`");
-                self.call.sending(self.transport.config(), &head, Instant::now());
-                Ok(State::Response { future: self.transport.send(Request::from_parts(head, body)) })
+                let request = *request.take().expect("the arm above takes `None`");
+                self.call.sending(self.transport.config(), &request, Instant::now());
+                Ok(State::Response { future: self.transport.send(request) })
             }),
             Awaiting::LastBody { wait, error } => {
                 if !drained {

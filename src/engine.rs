@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use http::request::Parts;
+use http::Request;
 use rand::rngs::SmallRng;
 use tokio::time::Instant;
 use tower::BoxError;
@@ -307,14 +307,14 @@ impl Call {
         Step::Wait(wait)
     }
 
-    /// Notes that the attempt with this head is being sent, unless it is the one from `new`.
-    pub(crate) fn sending(&mut self, config: &Config, head: &Parts, now: Instant) {
+    /// Notes that an attempt is being sent, other than the one that `new` stands for.
+    pub(crate) fn sending<B>(&mut self, config: &Config, request: &Request<B>, now: Instant) {
         let sent = now - self.started;
         let story = self.story(config);
         story.sent = sent;
         story.stats.attempts += 1;
         if let Some(hook) = &config.on_request {
-            hook(&RequestHead::of(head), story.stats.attempts);
+            hook(&RequestHead::of(request), story.stats.attempts);
         }
     }
 

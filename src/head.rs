@@ -5,14 +5,13 @@
 
 use std::{fmt, sync::OnceLock};
 
-use bytes::BufMut;
 use http::{
     Extensions, HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, Version, request::Parts,
 };
 
 use crate::hosts::Origin;
 
-/// Past this size, sharing the values is cheaper than copying them.
+/// Past this size, sharing the headers is cheaper than copying them.
 const MAX_PACKED: usize = 4096;
 /// Each header starts with two `u16` lengths and a byte for its sensitivity.
 const PREFIX: usize = 5;
@@ -26,24 +25,26 @@ pub struct RequestHead {
     extensions: Extensions,
     /// The scheme, authority and path, of the lengths in `uri_lens`, then the headers.
     packed: Vec<u8>,
-    uri_lens: [u16; 3],
-    /// Filled from the start for a head that is too large to pack.
-    decoded: OnceLock<Box<(Uri, HeaderMap)>>,
+    uri_lens: [u32; 3],
+    uri: OnceLock<Box<Uri>>,
+    /// Filled from the start with headers that are too large to pack.
+    headers: OnceLock<Box<HeaderMap>>,
 }
 
 impl RequestHead {
     #[inline]
-    pub(crate) fn of(parts: &Parts) -> Self {
+    pub(crate) fn of<B>(request: &Request<B>) -> Self {
+        let uri = request.uri();
         let uri = [
-            parts.uri.scheme_str().unwrap_or(""),
-            parts.uri.authority().map_or("", |a| a.as_str()),
-            parts.uri.path_and_query().map_or("", |p| p.as_str()),
+            uri.scheme_str().unwrap_or(""),
+            uri.authority().map_or("", |a| a.as_str()),
+            uri.path_and_query().map_or("", |p| p.as_str()),
         ];
-        Self::new(&parts.method, uri, parts.version, &parts.headers, &parts.extensions)
+        Self::new(request.method(), uri, request.version(), request.headers(), request.extensions())
     }
 
     /// `uri` is the scheme, the authority and the path with its query; any of them may be empty.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(
         method: &Method,
         uri: [&str; 3],
@@ -51,27 +52,31 @@ impl RequestHead {
         headers: &HeaderMap,
         extensions: &Extensions,
     ) -> Self {
-        let uri = uri.map(str::as_bytes);
         let size =
-            headers.iter().fold(uri.iter().map(|part| part.len()).sum(), |size, (name, value)| {
-                size + PREFIX + name.as_str().len() + value.len()
-            });
-        let (packed, uri_lens, decoded) = if size <= MAX_PACKED {
-            (pack(uri, headers, size), uri.map(|part| part.len() as u16), OnceLock::new())
-        } else {
-            (Vec::new(), [0; 3], Box::new((join_uri(uri), headers.clone())).into())
-        };
+            headers.iter().map(|(name, value)| PREFIX + name.as_str().len() + value.len()).sum();
+        let fits = size <= MAX_PACKED;
+        let mut packed = Vec::with_capacity(
+            uri[0].len() + uri[1].len() + uri[2].len() + if fits { size } else { 0 },
+        );
+        for part in uri {
+            packed.extend_from_slice(part.as_bytes());
+        }
+        if fits {
+            pack(headers, &mut packed);
+        }
         Self {
             method: method.clone(),
             version,
             extensions: extensions.clone(),
             packed,
-            uri_lens,
-            decoded,
+            uri_lens: uri.map(|part| part.len() as u32),
+            uri: OnceLock::new(),
+            headers: if fits { OnceLock::new() } else { Box::new(headers.clone()).into() },
         }
     }
 
     /// The head of a call that is not an HTTP request: `GET /`.
+    #[inline]
     pub(crate) fn blank() -> Self {
         Self::new(&Method::GET, [""; 3], Version::default(), &HeaderMap::new(), &Extensions::new())
     }
@@ -83,7 +88,7 @@ impl RequestHead {
 
     /// The request's URI.
     pub fn uri(&self) -> &Uri {
-        &self.decoded().0
+        self.uri.get_or_init(|| Box::new(join_uri(self.split().0)))
     }
 
     /// The request's HTTP version.
@@ -93,7 +98,7 @@ impl RequestHead {
 
     /// The request's headers.
     pub fn headers(&self) -> &HeaderMap {
-        &self.decoded().1
+        self.headers.get_or_init(|| Box::new(unpack(self.split().1)))
     }
 
     /// The request's extensions.
@@ -103,68 +108,52 @@ impl RequestHead {
 
     /// Where the request goes, without decoding anything.
     pub(crate) fn origin(&self) -> Option<Origin<'_>> {
-        match self.decoded.get() {
-            Some(decoded) => Origin::of(&decoded.0),
-            None => {
-                let ([scheme, authority, _], _) = self.split();
-                Origin::new(scheme, authority)
-            }
-        }
+        let ([scheme, authority, _], _) = self.split();
+        Origin::new(scheme, authority)
     }
 
     /// A fresh copy, for another attempt.
     pub(crate) fn to_parts(&self) -> Parts {
-        let (mut parts, ()) = Request::new(()).into_parts();
-        (parts.uri, parts.headers) =
-            self.decoded.get().map_or_else(|| self.unpack(), |d| (**d).clone());
+        let ((mut parts, ()), (uri, headers)) = (Request::new(()).into_parts(), self.split());
         parts.method = self.method.clone();
+        parts.uri = join_uri(uri);
         parts.version = self.version;
+        parts.headers = self.headers.get().map_or_else(|| unpack(headers), |map| (**map).clone());
         parts.extensions = self.extensions.clone();
         parts
     }
 
-    fn decoded(&self) -> &(Uri, HeaderMap) {
-        self.decoded.get_or_init(|| Box::new(self.unpack()))
-    }
-
     fn split(&self) -> ([&[u8]; 3], &[u8]) {
         let mut rest = &self.packed[..];
-        (self.uri_lens.map(|len| take(&mut rest, len.into())), rest)
-    }
-
-    fn unpack(&self) -> (Uri, HeaderMap) {
-        let (uri, mut rest) = self.split();
-        let mut headers = HeaderMap::new();
-        while let Some((&[n0, n1, v0, v1, sensitive], after)) = rest.split_first_chunk() {
-            rest = after;
-            let name =
-                HeaderName::from_lowercase(take(&mut rest, u16::from_le_bytes([n0, n1]).into()));
-            let value =
-                HeaderValue::from_bytes(take(&mut rest, u16::from_le_bytes([v0, v1]).into()));
-            // Both were valid when they were packed.
-            if let (Ok(name), Ok(mut value)) = (name, value) {
-                value.set_sensitive(sensitive == 1);
-                headers.append(name, value);
-            }
-        }
-        (join_uri(uri), headers)
+        (self.uri_lens.map(|len| take(&mut rest, len as usize)), rest)
     }
 }
 
-fn pack(uri: [&[u8]; 3], headers: &HeaderMap, size: usize) -> Vec<u8> {
-    let mut packed = Vec::with_capacity(size);
-    for part in uri {
-        packed.put_slice(part);
-    }
+#[inline]
+fn pack(headers: &HeaderMap, packed: &mut Vec<u8>) {
     for (name, value) in headers {
         let name = name.as_str().as_bytes();
         let [n0, n1] = (name.len() as u16).to_le_bytes();
         let [v0, v1] = (value.len() as u16).to_le_bytes();
-        packed.put_slice(&[n0, n1, v0, v1, value.is_sensitive().into()]);
-        packed.put_slice(name);
-        packed.put_slice(value.as_bytes());
+        packed.extend_from_slice(&[n0, n1, v0, v1, value.is_sensitive().into()]);
+        packed.extend_from_slice(name);
+        packed.extend_from_slice(value.as_bytes());
     }
-    packed
+}
+
+fn unpack(mut rest: &[u8]) -> HeaderMap {
+    let mut headers = HeaderMap::new();
+    while let Some((&[n0, n1, v0, v1, sensitive], after)) = rest.split_first_chunk() {
+        rest = after;
+        let name = HeaderName::from_lowercase(take(&mut rest, u16::from_le_bytes([n0, n1]).into()));
+        let value = HeaderValue::from_bytes(take(&mut rest, u16::from_le_bytes([v0, v1]).into()));
+        // Both were valid when they were packed.
+        if let (Ok(name), Ok(mut value)) = (name, value) {
+            value.set_sensitive(sensitive == 1);
+            headers.append(name, value);
+        }
+    }
+    headers
 }
 
 fn take<'a>(rest: &mut &'a [u8], len: usize) -> &'a [u8] {

@@ -6,8 +6,6 @@ use std::{
     sync::{LazyLock, Mutex, MutexGuard, PoisonError},
 };
 
-use http::Uri;
-
 /// The most hosts in one table. One more evicts the half that was used least recently.
 pub(crate) const MAX_HOSTS: usize = 10_000;
 
@@ -18,10 +16,6 @@ pub(crate) struct Origin<'a> {
 }
 
 impl<'a> Origin<'a> {
-    pub(crate) fn of(uri: &'a Uri) -> Option<Self> {
-        Self::new(uri.scheme_str().unwrap_or("").as_bytes(), uri.authority()?.as_str().as_bytes())
-    }
-
     pub(crate) fn new(scheme: &'a [u8], authority: &'a [u8]) -> Option<Self> {
         let host = authority.rsplit(|&byte| byte == b'@').next().filter(|host| !host.is_empty())?;
         let default_port: &[u8] = if scheme == b"https" { b":443" } else { b":80" };
@@ -105,7 +99,7 @@ mod tests {
     use super::*;
 
     fn key(uri: &str) -> Host {
-        Host(0).unless(Origin::of(&uri.parse().unwrap()))
+        Host(0).unless(crate::RequestHead::of(&http::Request::get(uri).body(()).unwrap()).origin())
     }
 
     #[test]

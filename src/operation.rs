@@ -111,8 +111,8 @@ impl<P: Policy> Retrier<P> {
         limits.record_stats = stats;
         let call = Call::new(RequestHead::blank(), limits, Instant::now());
         let judge = Judge { retrier: self, is_transient, last: None };
-        let (_, resend) =
-            Resend::for_call(&self.shared.config, &DefaultPolicy::new(), &call, Empty::new());
+        let resend =
+            Resend::for_call(&self.shared.config, &DefaultPolicy::new(), &call, &mut Empty::new());
         let mut driver = pin!(Driver::start(Operation { operation, judge }, call, resend, |op| {
             (op.operation)()
         }));

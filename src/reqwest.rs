@@ -1,9 +1,10 @@
 //! [`RetryLayer`] as a reqwest middleware.
 
+use futures_util::lock::Mutex;
 use http::{Extensions, Request};
 use reqwest::{Body, Response, Url};
 use reqwest_middleware::{Error, Middleware, Next};
-use tokio::{sync::Mutex, time::Instant};
+use tokio::time::Instant;
 use tower::BoxError;
 
 use crate::{
@@ -45,10 +46,13 @@ impl<P: Policy + Send + Sync + 'static> Middleware for RetryLayer<P> {
         let (config, timeout) = (&self.config, request.timeout().copied());
         let mut options = RetryOptions::of(extensions);
         options.attempt_timeout = options.attempt_timeout.or(timeout);
-        let method = request.method().clone();
-        let repeat = config.safety.admit(&method, request.headers_mut(), options.safe_to_repeat);
+        let repeat = config.safety.admit(
+            request.method().is_idempotent(),
+            request.headers_mut(),
+            options.safe_to_repeat,
+        );
         let head = RequestHead::new(
-            &method,
+            request.method(),
             split(request.url()),
             request.version(),
             request.headers(),
@@ -56,19 +60,21 @@ impl<P: Policy + Send + Sync + 'static> Middleware for RetryLayer<P> {
         );
         let call = Call::new(head, config.limits(&options, repeat), Instant::now());
         let has_body = request.body().is_some();
-        let (body, resend) = Resend::for_call(
+        let resend = Resend::for_call(
             config,
             &*self.policy,
             &call,
-            request.body_mut().take().unwrap_or_default(),
+            request.body_mut().as_mut().unwrap_or(&mut Body::default()),
         );
-        *request.body_mut() = has_body.then_some(body);
 
         // Each attempt borrows the extensions in turn, for as long as its future lives.
         let extensions = &Mutex::new(extensions);
         let run = |request: reqwest::Result<reqwest::Request>| {
             let next = next.clone();
-            async move { next.run(request?, *extensions.lock().await).await }
+            async move {
+                let mut extensions = extensions.try_lock().expect("the attempt before was dropped");
+                next.run(request?, *extensions).await
+            }
         };
         let send = |again: Request<Body>| {
             run(again.try_into().map(|mut request: reqwest::Request| {

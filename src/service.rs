@@ -7,7 +7,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use http::{Request, Response, request::Parts};
+use http::{Request, Response};
 use http_body::Body;
 use pin_project_lite::pin_project;
 use tokio::time::Instant;
@@ -80,31 +80,34 @@ where
     }
 
     #[inline]
-    fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (mut head, body) = request.into_parts();
-        let options = RetryOptions::of(&head.extensions);
-        let (call, body, resend) =
-            open(&self.shared.config, &*self.shared.policy, &options, &mut head, body);
+    fn call(&mut self, mut request: Request<B>) -> Self::Future {
+        let options = RetryOptions::of(request.extensions());
+        let (call, body) = open(&self.shared.config, &*self.shared.policy, &options, &mut request);
         // Only this instance is ready. The clone is made ready before each retry.
-        let transport = Http::new(self.clone());
-        let first = |_: &mut _| self.inner.call(Request::from_parts(head, body));
-        ResponseFuture { driver: Driver::start(transport, call, resend, first) }
+        ResponseFuture {
+            driver: Driver::start(Http::new(self.clone()), call, body, |_| {
+                self.inner.call(request)
+            }),
+        }
     }
 }
 
-/// Opens a call: gives its state, the first attempt's body, and the means to make that body again.
-#[inline]
+/// Opens a call: gives its state, and the means to make the request's body again.
+#[inline(always)]
 pub(crate) fn open<B: Replayable>(
     config: &Config,
     policy: &impl Policy,
     options: &RetryOptions,
-    head: &mut Parts,
-    body: B,
-) -> (Call, B, Resend<B>) {
-    let repeat = config.safety.admit(&head.method, &mut head.headers, options.safe_to_repeat);
-    let call = Call::new(RequestHead::of(head), config.limits(options, repeat), Instant::now());
-    let (body, resend) = Resend::for_call(config, policy, &call, body);
-    (call, body, resend)
+    request: &mut Request<B>,
+) -> (Call, Resend<B>) {
+    let repeat = config.safety.admit(
+        request.method().is_idempotent(),
+        request.headers_mut(),
+        options.safe_to_repeat,
+    );
+    let call = Call::new(RequestHead::of(request), config.limits(options, repeat), Instant::now());
+    let body = Resend::for_call(config, policy, &call, request.body_mut());
+    (call, body)
 }
 
 /// A [`Retry`] as the transport of one call.
@@ -208,21 +211,16 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut state = self.project().state;
         loop {
-            let (retry, request) = match state.as_mut().project() {
+            let (retry, mut request) = match state.as_mut().project() {
                 Sending::Sent { driver } => return driver.poll(cx),
                 Sending::Unsent { call } => call.take().expect("polled after a panic"),
             };
-            let (mut head, body) = request.into_parts();
-            let options = RetryOptions::of(&head.extensions);
-            let mut http = Http::new(retry);
-            let (call, body, resend) =
-                open(http.config(), http.policy(), &options, &mut head, body);
+            let (mut http, options) = (Http::new(retry), RetryOptions::of(request.extensions()));
+            let (call, body) = open(http.config(), http.policy(), &options, &mut request);
             let driver = match http.poll_ready(cx) {
-                Poll::Ready(Ok(())) => Driver::start(http, call, resend, |http| {
-                    http.send(Request::from_parts(head, body))
-                }),
-                Poll::Ready(Err(error)) => Driver::start_unready(http, call, resend, Err(error)),
-                Poll::Pending => Driver::start_unready(http, call, resend, Ok((head, body))),
+                Poll::Ready(Ok(())) => Driver::start(http, call, body, |http| http.send(request)),
+                Poll::Ready(Err(error)) => Driver::start_unready(http, call, body, Err(error)),
+                Poll::Pending => Driver::start_unready(http, call, body, Ok(request)),
             };
             state.set(SendState::Sent { driver });
         }

@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use http::{Request, Response};
+use http::{HeaderName, Request, Response};
 use tokio::time::Instant;
 use tonic::{Code, Status, TimeoutExpired, body::Body};
 use tower::{BoxError, Service, timeout::error::Elapsed};
@@ -31,7 +31,7 @@ use crate::{
     transport::Transport,
 };
 
-const TIMEOUT: &str = "grpc-timeout";
+const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 
 /// Takes the policy's place in the layer that [`RetryLayer::grpc`] makes.
 #[derive(Clone, Debug)]
@@ -101,23 +101,21 @@ where
         self.inner.poll_ready(cx).map_err(|error| into_status(RetryError::not_ready(error.into())))
     }
 
-    fn call(&mut self, request: Request<Body>) -> Self::Future {
+    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
         let (config, grpc) = (&self.shared.config, &*self.shared.policy);
-        let (mut head, body) = request.into_parts();
-        let timeout = head.headers.get(TIMEOUT).and_then(timeout::parse);
-        let mut options = RetryOptions::of(&head.extensions);
+
+        let timeout = request.headers().get(TIMEOUT).and_then(timeout::parse);
+        let mut options = RetryOptions::of(request.extensions());
         options.deadline = options.deadline.into_iter().chain(timeout).min();
         options.safe_to_repeat =
-            options.safe_to_repeat.or(grpc.is_idempotent(head.uri.path()).then_some(true));
-        let (call, body, resend) = open(config, &grpc.codes, &options, &mut head, body);
+            options.safe_to_repeat.or(grpc.is_idempotent(request.uri().path()).then_some(true));
+        let (call, body) = open(config, &grpc.codes, &options, &mut request);
         let channel = Channel {
             retry: self.clone(),
             timeout: timeout.map(|t| (Instant::now(), t)),
             retries: 0,
         };
-        let driver = Driver::start(channel, call, resend, |_| {
-            self.inner.call(Request::from_parts(head, body))
-        });
+        let driver = Driver::start(channel, call, body, |_| self.inner.call(request));
         Box::pin(futures_util::TryFutureExt::map_err(driver, into_status))
     }
 }

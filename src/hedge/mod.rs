@@ -11,7 +11,7 @@ use std::{
 };
 
 use futures_util::TryFutureExt;
-use http::{Method, Request, Response, header::UPGRADE, request::Parts};
+use http::{Method, Request, Response, header::UPGRADE};
 use tower::{BoxError, Layer, Service};
 
 use self::{
@@ -132,16 +132,16 @@ impl HedgeLayer {
 }
 
 impl Shared {
-    fn may_hedge<B: 'static>(&self, head: &Parts) -> bool {
-        let method = match RetryOptions::of(&head.extensions).safe_to_repeat {
+    fn may_hedge<B: 'static>(&self, request: &Request<B>) -> bool {
+        let (method, extensions) = (request.method(), request.extensions());
+        let repeatable = match RetryOptions::of(extensions).safe_to_repeat {
             Some(false) => false,
             marked => {
-                head.method.is_safe()
-                    || self.writes && (head.method.is_idempotent() || marked.is_some())
+                method.is_safe() || self.writes && (method.is_idempotent() || marked.is_some())
             }
         };
-        let upgrade = head.method == Method::CONNECT || head.headers.contains_key(UPGRADE);
-        method && !upgrade && head.extensions.get::<BodyFactory<B>>().is_none()
+        let upgrade = method == Method::CONNECT || request.headers().contains_key(UPGRADE);
+        repeatable && !upgrade && extensions.get::<BodyFactory<B>>().is_none()
     }
 }
 
@@ -178,19 +178,19 @@ where
         self.inner.poll_ready(cx).map_err(Into::into)
     }
 
-    fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (parts, body) = request.into_parts();
-        if !self.shared.may_hedge::<B>(&parts) {
-            return Box::pin(self.inner.call(Request::from_parts(parts, body)).map_err(Into::into));
+    fn call(&mut self, mut request: Request<B>) -> Self::Future {
+        if !self.shared.may_hedge(&request) {
+            return Box::pin(self.inner.call(request).map_err(Into::into));
         }
-        let (head, replay) = (RequestHead::of(&parts), body.replay());
-        let (body, resend) = Resend::new(body, replay, self.shared.replay_limit);
-        let host = self.unnamed_host.unless(head.origin());
-        let first = self.inner.call(Request::from_parts(parts, body));
-        Box::pin(
-            Race { shared: self.shared.clone(), host, head, body: resend }
-                .run(self.inner.clone(), first),
-        )
+        let (head, replay) = (RequestHead::of(&request), request.body().replay());
+        let body = Resend::new(request.body_mut(), replay, self.shared.replay_limit);
+        let race = Race {
+            shared: self.shared.clone(),
+            host: self.unnamed_host.unless(head.origin()),
+            head,
+            body,
+        };
+        Box::pin(race.run(self.inner.clone(), self.inner.call(request)))
     }
 }
 

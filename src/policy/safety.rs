@@ -1,6 +1,6 @@
 //! Whether a request may be sent twice.
 
-use http::{HeaderMap, HeaderName, HeaderValue, Method};
+use http::{HeaderMap, HeaderName, HeaderValue};
 
 const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 
@@ -48,11 +48,10 @@ impl Safety {
     #[inline]
     pub(crate) fn admit(
         self,
-        method: &Method,
+        idempotent: bool,
         headers: &mut HeaderMap,
         marked: Option<bool>,
     ) -> Repeat {
-        let idempotent = method.is_idempotent();
         if self.generate_keys && !idempotent && !has_key(headers) {
             // A full map leaves the request without a key, and so unrepeated.
             _ = headers.try_insert(IDEMPOTENCY_KEY, new_key());

@@ -47,8 +47,9 @@ enum Way<B> {
     Record(Wrap<B>),
 }
 
-/// How a reader of a tape becomes a `B` again.
+/// How a `B` moves onto a tape, and how a reader of the tape becomes a `B` again.
 struct Wrap<B> {
+    take: fn(&mut B) -> B,
     wrap: fn(Recorded<B>) -> B,
     /// Whether that `B` can return an error of our making.
     can_fail: bool,
@@ -72,9 +73,9 @@ impl<B> Replay<B> {
     /// into a `B`. That `B` must pass on the recording's errors, size hint and end of stream.
     pub fn recorded(wrap: fn(Recorded<B>) -> B) -> Self
     where
-        B: Body<Data = Bytes> + Unpin,
+        B: Body<Data = Bytes> + Default + Unpin,
     {
-        Self(Way::Record(Wrap { wrap, can_fail: true }))
+        Self(Way::Record(Wrap { take: std::mem::take, wrap, can_fail: true }))
     }
 
     /// The body is sent once, unless its request has a [`BodyFactory`].

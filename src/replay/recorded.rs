@@ -46,9 +46,8 @@ impl Shape {
 }
 
 impl<B> Recorded<B> {
-    /// A reader at the start of `shared`, whose lock is held as `tape`.
-    pub(super) fn open(shared: &Arc<Mutex<Tape<B>>>, tape: &mut Tape<B>) -> Self {
-        Self { tape: shared.clone(), id: tape.open(), shape: tape.shape }
+    pub(super) fn new(tape: Arc<Mutex<Tape<B>>>, (id, shape): (u32, Shape)) -> Self {
+        Self { tape, id, shape }
     }
 }
 

@@ -50,46 +50,49 @@ struct Stream<B> {
 }
 
 impl<B: Replayable> Resend<B> {
-    /// Takes a call's body, and gives back the one to send first.
+    /// Takes hold of a call's body, and leaves the one to send first in its place.
     #[inline]
     pub(crate) fn for_call(
         config: &Config,
         policy: &impl Policy,
         call: &Call,
-        body: B,
-    ) -> (B, Self) {
+        body: &mut B,
+    ) -> Self {
         let replay =
-            if call.limits.may_retry() { policy.clone_body(&call.head, &body) } else { None };
+            if call.limits.may_retry() { policy.clone_body(&call.head, body) } else { None };
         match (replay, call.head.extensions().get()) {
             (Some(replay), None) => Self::new(body, replay, config.replay_limit),
             (Some(_), Some(factory)) => Self::with_factory(body, factory, &call.head),
-            (None, _) => Self::watch(body, Next::Nothing, SizeHint::default()),
+            (None, _) => Self::once(body),
         }
     }
 
     #[inline]
-    pub(crate) fn new(mut body: B, replay: Replay<B>, limit: usize) -> (B, Self) {
+    pub(crate) fn new(body: &mut B, replay: Replay<B>, limit: usize) -> Self {
         match replay.0 {
-            Way::Never => Self::watch(body, Next::Nothing, SizeHint::default()),
-            Way::Copy(copy) => {
-                let next = Next::Copy(copy(&mut body), copy);
-                (body, Self { next, stream: None })
-            }
-            Way::Record(wrap) => {
-                let (body, stream) = Stream::start(body, wrap, Some(limit), SizeHint::default());
-                (body, Self { next: Next::Rewind, stream: Some(stream) })
-            }
+            Way::Never => Self::once(body),
+            Way::Copy(copy) => Self { next: Next::Copy(copy(body), copy), stream: None },
+            Way::Record(wrap) => Self {
+                next: Next::Rewind,
+                stream: Some(Stream::start(body, wrap, Some(limit), SizeHint::default())),
+            },
         }
     }
 
     /// A source of any number of copies at any time, if the body is in memory.
     pub(crate) fn in_memory(body: &mut B) -> Option<Self> {
-        let Way::Copy(copy) = body.replay().0 else { return None };
-        Some(Self { next: Next::Copy(copy(body), copy), stream: None })
+        Some(body.replay())
+            .filter(|replay| matches!(replay.0, Way::Copy(_)))
+            .map(|replay| Self::new(body, replay, 0))
+    }
+
+    #[inline]
+    fn once(body: &mut B) -> Self {
+        Self { next: Next::Nothing, stream: Stream::watch(body, SizeHint::default()) }
     }
 
     #[cold]
-    fn with_factory(body: B, factory: &BodyFactory<B>, head: &RequestHead) -> (B, Self) {
+    fn with_factory(body: &mut B, factory: &BodyFactory<B>, head: &RequestHead) -> Self {
         let declared =
             head.headers().get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
         let length = body
@@ -98,15 +101,7 @@ impl<B: Replayable> Resend<B> {
             .or(declared)
             .map_or_else(SizeHint::default, SizeHint::with_exact);
         let factory = Factory { factory: factory.clone(), making: None, length };
-        Self::watch(body, Next::Factory(Box::new(factory)), SizeHint::default())
-    }
-
-    /// Records nothing, but still sees a stream's progress and failure.
-    #[inline]
-    fn watch(body: B, next: Next<B>, length: SizeHint) -> (B, Self) {
-        let Way::Record(wrap) = body.replay().0 else { return (body, Self { next, stream: None }) };
-        let (body, stream) = Stream::start(body, wrap, None, length);
-        (body, Self { next, stream: Some(stream) })
+        Self { next: Next::Factory(Box::new(factory)), ..Self::once(body) }
     }
 
     /// Promises a body for a retry, or says why there can be none.
@@ -133,7 +128,7 @@ impl<B: Replayable> Resend<B> {
         let made =
             ready!(factory.making.get_or_insert_with(|| (factory.factory.0)()).as_mut().poll(cx));
         factory.making = None;
-        let body = made?;
+        let mut body = made?;
         if let (None, Some(stream)) = (factory.length.exact(), &self.stream) {
             factory.length = tape::lock(&stream.tape).length();
         }
@@ -144,8 +139,7 @@ impl<B: Replayable> Resend<B> {
         {
             return Poll::Ready(Err(length_changed()));
         }
-        let (body, watched) = Self::watch(body, Next::Nothing, length);
-        self.stream = watched.stream;
+        self.stream = Stream::watch(&mut body, length);
         Poll::Ready(Ok(body))
     }
 
@@ -156,9 +150,9 @@ impl<B: Replayable> Resend<B> {
             (Next::Rewind, Some(stream)) => {
                 let mut tape = tape::lock(&stream.tape);
                 tape.can_rewind().ok()?;
-                let reader = Recorded::open(&stream.tape, &mut tape);
+                let cursor = tape.open();
                 drop(tape);
-                Some((stream.wrap)(reader))
+                Some((stream.wrap)(Recorded::new(stream.tape.clone(), cursor)))
             }
             _ => None,
         }
@@ -202,15 +196,25 @@ impl<B> Resend<B> {
 }
 
 impl<B: Replayable> Stream<B> {
+    /// Puts `body` on a tape, and a reader of the tape in its place.
     fn start(
-        body: B,
-        Wrap { wrap, can_fail }: Wrap<B>,
+        body: &mut B,
+        Wrap { take, wrap, can_fail }: Wrap<B>,
         limit: Option<usize>,
         length: SizeHint,
-    ) -> (B, Self) {
-        let tape = Arc::new(Mutex::new(Tape::new(body, limit, length, can_fail)));
-        let reader = Recorded::open(&tape, &mut tape::lock(&tape));
-        (wrap(reader), Self { tape, wrap })
+    ) -> Self {
+        let mut tape = Tape::new(take(body), limit, length, can_fail);
+        let cursor = tape.open();
+        let tape = Arc::new(Mutex::new(tape));
+        *body = wrap(Recorded::new(tape.clone(), cursor));
+        Self { tape, wrap }
+    }
+
+    /// Records nothing, but still sees a stream's progress and failure.
+    #[inline]
+    fn watch(body: &mut B, length: SizeHint) -> Option<Self> {
+        let Way::Record(wrap) = body.replay().0 else { return None };
+        Some(Self::start(body, wrap, None, length))
     }
 }
 

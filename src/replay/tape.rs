@@ -21,7 +21,7 @@ use crate::{attempt::Outcome, cause, error::Problem, stats::StopReason};
 
 pub(super) struct Tape<B> {
     source: B,
-    pub(super) shape: Shape,
+    shape: Shape,
     window: Window,
     /// How many bytes the source has given.
     pulled: u64,
@@ -132,8 +132,8 @@ impl<B: Body> Tape<B> {
 }
 
 impl<B> Tape<B> {
-    /// Adds a cursor at the start. Cursors are numbered from 0.
-    pub(super) fn open(&mut self) -> u32 {
+    /// Adds a cursor at the start. Gives its number, counted from 0, and the body's first shape.
+    pub(super) fn open(&mut self) -> (u32, Shape) {
         let id = self.next_id;
         self.next_id = id.wrapping_add(1);
         self.paused = false;
@@ -144,7 +144,7 @@ impl<B> Tape<B> {
             trailers_sent: false,
             waker: None,
         });
-        id
+        (id, self.shape)
     }
 
     pub(super) fn close(&mut self, id: u32) {
@@ -255,8 +255,8 @@ impl<B: Body<Data = Bytes> + Unpin> Tape<B> {
         let polled = self.next(me, cx);
         match polled {
             Poll::Pending => self.cursors[me].waker = Some(cx.waker().clone()),
-            Poll::Ready(_) => {
-                if self.attended && self.cursors[me].role == Role::Wanted {
+            Poll::Ready(ref frame) => {
+                if frame.is_some() && self.attended && self.cursors[me].role == Role::Wanted {
                     self.last_frame = Some(Instant::now());
                 }
                 self.changed();
@@ -327,13 +327,11 @@ impl<B: Body<Data = Bytes> + Unpin> Tape<B> {
         &mut self,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
-        let mut waiting: Vec<Waker> =
-            self.cursors.iter().filter_map(|cursor| cursor.waker.clone()).collect();
-        if waiting.is_empty() {
+        if self.cursors.len() == 1 {
             return Pin::new(&mut self.source).poll_frame(cx);
         }
-        waiting.push(cx.waker().clone());
-        let all = Waker::from(Arc::new(WakeAll(waiting)));
+        let waiting = self.cursors.iter().filter_map(|cursor| cursor.waker.as_ref());
+        let all = Waker::from(Arc::new(WakeAll(waiting.chain([cx.waker()]).cloned().collect())));
         Pin::new(&mut self.source).poll_frame(&mut Context::from_waker(&all))
     }
 }

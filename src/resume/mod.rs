@@ -106,13 +106,13 @@ where
         self.inner.poll_ready(cx)
     }
 
-    fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (parts, mut body) = request.into_parts();
-        let get = parts.method == Method::GET;
-        let repeatable = get && RetryOptions::of(&parts.extensions).safe_to_repeat != Some(false);
-        let again = repeatable.then(|| Resend::in_memory(&mut body)).flatten();
-        let again = again.map(|body| (self.inner.clone(), RequestHead::of(&parts), body));
-        let response = self.inner.call(Request::from_parts(parts, body));
+    fn call(&mut self, mut request: Request<B>) -> Self::Future {
+        let get = request.method() == Method::GET;
+        let repeatable =
+            get && RetryOptions::of(request.extensions()).safe_to_repeat != Some(false);
+        let again = repeatable.then(|| Resend::in_memory(request.body_mut())).flatten();
+        let again = again.map(|body| (self.inner.clone(), RequestHead::of(&request), body));
+        let response = self.inner.call(request);
         let ResumeLayer { stall_timeout, on_resume } = self.layer.clone();
         Box::pin(async move {
             let (head, body) = response.await?.into_parts();

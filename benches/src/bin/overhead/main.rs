@@ -40,16 +40,12 @@ const HEADERS: [(&str, &str); 16] = [
     ("x-api-version", "2026-10-01"),
 ];
 
-/// A request whose URI and values are fresh on the heap, as a caller's are. Names are constants.
+/// A request from the builder, so that its URI and headers are fresh on the heap.
 fn fresh(headers: usize) -> Req {
-    let mut request =
-        Request::get("http://api.example.com/v1/items?page=2").body(Full::default()).unwrap();
-    for (name, value) in &HEADERS[..headers] {
-        request
-            .headers_mut()
-            .insert(HeaderName::from_static(name), HeaderValue::from_str(value).unwrap());
-    }
-    request
+    let head = Request::get("http://api.example.com/v1/items?page=2");
+    let head =
+        HEADERS[..headers].iter().fold(head, |head, (name, value)| head.header(*name, *value));
+    head.body(Full::default()).unwrap()
 }
 
 fn constant(headers: usize) -> Req {
@@ -202,8 +198,10 @@ fn main() {
     row("4 headers, two threads", a.into_iter().zip(b).map(two_threads).collect());
 
     // A call that waits for ever in its second attempt keeps its host in the budget's table.
-    let failing =
-        layer.clone().base_delay(Duration::ZERO).layer(wide::fails_first(std::future::pending::<()>));
+    let failing = layer
+        .clone()
+        .base_delay(Duration::ZERO)
+        .layer(wide::fails_first(std::future::pending::<()>));
     let mut held = Box::pin(
         failing.send(Request::get("http://down.example.com/").body(Full::default()).unwrap()),
     );

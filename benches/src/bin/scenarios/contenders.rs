@@ -32,13 +32,14 @@ pub enum Contender {
     TowerTps,
     TowerGrpcThrottle,
     Resilience,
+    ResilienceBucket,
     ResilienceAimd,
     Backon,
 }
 
 use Contender::*;
 
-pub const ALL: [Contender; 9] = [
+pub const ALL: [Contender; 10] = [
     Ours,
     OursWithoutPasses,
     NoRetries,
@@ -46,6 +47,7 @@ pub const ALL: [Contender; 9] = [
     TowerTps,
     TowerGrpcThrottle,
     Resilience,
+    ResilienceBucket,
     ResilienceAimd,
     Backon,
 ];
@@ -83,6 +85,7 @@ impl Contender {
             TowerTps => "tower + TpsBudget",
             TowerGrpcThrottle => "tower + gRPC throttle",
             Resilience => "tower-resilience",
+            ResilienceBucket => "tower-resilience + bucket",
             ResilienceAimd => "tower-resilience + AIMD",
             Backon => "backon",
         }
@@ -108,22 +111,36 @@ impl Contender {
             Tower => tower(Throttle::None),
             TowerTps => tower(Throttle::Tps(Arc::default())),
             TowerGrpcThrottle => tower(Throttle::Grpc(Arc::new(Mutex::new(10.0)))),
-            Resilience | ResilienceAimd => {
+            Resilience | ResilienceBucket | ResilienceAimd => {
                 // Its backoff cannot see the response, so it cannot honour Retry-After.
                 let mut layer = tower_resilience_retry::RetryLayer::<Req, Res, BoxError>::builder()
                     .max_attempts(4)
                     .backoff(FnInterval::new(move |retry| dice.backoff(retry)))
                     .retry_on_response(|response| !response.status().is_success());
                 if let ResilienceAimd = self {
-                    // Its token bucket reads the system clock, which cannot be paused.
                     layer = layer.budget(RetryBudgetBuilder::new().aimd().build().unwrap());
+                } else if let ResilienceBucket = self {
+                    // Its refill reads the system clock, so its default of 10 a second is fed in from here.
+                    let bucket = RetryBudgetBuilder::new()
+                        .token_bucket()
+                        .tokens_per_second(0.0)
+                        .build()
+                        .unwrap();
+                    layer = layer.budget(bucket.clone());
+                    tokio::spawn(async move {
+                        loop {
+                            tokio::time::sleep(ms(100)).await;
+                            bucket.deposit();
+                        }
+                    });
                 }
                 Client::new(layer.build().layer(timed))
             }
             Backon => Client::new(service_fn(move |request: Req| {
                 let (timed, dice, hints) = (timed.clone(), dice.clone(), dice.clone());
                 let attempt = move || {
-                    let (response, hints) = (Client::new(timed.clone()).call(request.clone()), hints.clone());
+                    let (response, hints) =
+                        (Client::new(timed.clone()).call(request.clone()), hints.clone());
                     async move {
                         let response = response.await.map_err(|_| None)?;
                         if response.status().is_success() {

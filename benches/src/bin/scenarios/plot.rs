@@ -15,7 +15,7 @@ const FAULTS: [(Range<f64>, &str); 2] = [(5.0..8.0, "3 s blip"), (20.0..40.0, "2
 const LINES: [(Contender, RGBColor, u32); 4] = [
     (Tower, RGBColor(213, 94, 0), 2),
     (TowerTps, RGBColor(230, 159, 0), 2),
-    (ResilienceAimd, RGBColor(204, 121, 167), 2),
+    (ResilienceBucket, RGBColor(204, 121, 167), 2),
     (Ours, RGBColor(0, 114, 178), 3),
 ];
 
