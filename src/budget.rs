@@ -138,12 +138,18 @@ impl Bucket {
         self.spent = self.spent.saturating_sub(fifths);
     }
 
+    /// How long the dry spell has lasted, if there is one.
+    fn dry_for(&self, now: Instant) -> Option<Duration> {
+        self.dry_spell
+            .filter(|spell| now - spell.last_refusal < QUIET)
+            .map(|spell| now - spell.began)
+    }
+
     /// Notes a refusal, and says how long the dry spell has lasted.
     fn refuse(&mut self, now: Instant) -> Duration {
-        let ongoing = self.dry_spell.filter(|spell| now - spell.last_refusal < QUIET);
-        let began = ongoing.map_or(now, |spell| spell.began);
-        self.dry_spell = Some(DrySpell { began, last_refusal: now });
-        now - began
+        let dry = self.dry_for(now).unwrap_or_default();
+        self.dry_spell = Some(DrySpell { began: now - dry, last_refusal: now });
+        dry
     }
 }
 
@@ -162,17 +168,19 @@ pub(crate) struct Claim {
 }
 
 impl Claim {
-    /// Asks to send a retry now. `throttled` says that the server named a delay.
-    pub(crate) fn ask(&mut self, throttled: bool, now: Instant) -> Answer {
+    /// Asks to send a retry now. `throttled` says that the server named a delay, and `last` that
+    /// the call has no retry after this one.
+    pub(crate) fn ask(&mut self, throttled: bool, last: bool, now: Instant) -> Answer {
         let Budget { ref shared, passes, patience } = self.budget;
         let patience = if throttled { patience.max(THROTTLED_PATIENCE) } else { patience };
-        if self.pass {
-            return Answer::Granted;
-        }
         shared.update(self.host, |bucket| {
-            if bucket.passes_held < passes {
+            // While others wait for the host to recover, a pass is for probing it. A call's last
+            // retry is too precious for that, so it waits with them.
+            let probes = !last || bucket.dry_for(now).is_none_or(|dry| dry >= patience);
+            bucket.passes_held = bucket.passes_held.saturating_sub(self.pass.into());
+            self.pass = probes && bucket.passes_held < passes;
+            if self.pass {
                 bucket.passes_held += 1;
-                self.pass = true;
             } else if bucket.spent + TOKEN <= CAPACITY {
                 bucket.spent += TOKEN;
                 self.token = true;

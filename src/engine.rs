@@ -292,10 +292,10 @@ impl Call {
             return Step::GiveUp(StopReason::Deadline, None);
         }
         let Some(budget) = &config.budget else { return Step::Retry };
-        let host = config.host(&self.head);
+        let (host, last) = (config.host(&self.head), self.attempts() == self.limits.retries);
         let story = self.story(config);
         let claim = story.claim.get_or_insert_with(|| budget.claim(host));
-        let wait = match claim.ask(story.hint.is_some(), now) {
+        let wait = match claim.ask(story.hint.is_some(), last, now) {
             Answer::Granted => return Step::Retry,
             Answer::LookAgain => up_to(LOOK_AGAIN, &mut story.rng),
             Answer::Refused => Duration::MAX,

@@ -26,9 +26,21 @@ pub struct RequestHead {
     /// The scheme, authority and path, of the lengths in `uri_lens`, then the headers.
     packed: Vec<u8>,
     uri_lens: [u32; 3],
-    uri: OnceLock<Box<Uri>>,
+    decoded: OnceLock<Box<Decoded>>,
+}
+
+#[derive(Default)]
+struct Decoded {
+    uri: OnceLock<Uri>,
     /// Filled from the start with headers that are too large to pack.
-    headers: OnceLock<Box<HeaderMap>>,
+    headers: OnceLock<HeaderMap>,
+}
+
+impl Decoded {
+    #[cold]
+    fn sharing(headers: &HeaderMap) -> OnceLock<Box<Self>> {
+        Box::new(Self { uri: OnceLock::new(), headers: headers.clone().into() }).into()
+    }
 }
 
 impl RequestHead {
@@ -70,8 +82,7 @@ impl RequestHead {
             extensions: extensions.clone(),
             packed,
             uri_lens: uri.map(|part| part.len() as u32),
-            uri: OnceLock::new(),
-            headers: if fits { OnceLock::new() } else { Box::new(headers.clone()).into() },
+            decoded: if fits { OnceLock::new() } else { Decoded::sharing(headers) },
         }
     }
 
@@ -88,7 +99,7 @@ impl RequestHead {
 
     /// The request's URI.
     pub fn uri(&self) -> &Uri {
-        self.uri.get_or_init(|| Box::new(join_uri(self.split().0)))
+        self.decoded.get_or_init(Box::default).uri.get_or_init(|| join_uri(self.split().0))
     }
 
     /// The request's HTTP version.
@@ -98,7 +109,7 @@ impl RequestHead {
 
     /// The request's headers.
     pub fn headers(&self) -> &HeaderMap {
-        self.headers.get_or_init(|| Box::new(unpack(self.split().1)))
+        self.decoded.get_or_init(Box::default).headers.get_or_init(|| unpack(self.split().1))
     }
 
     /// The request's extensions.
@@ -118,7 +129,8 @@ impl RequestHead {
         parts.method = self.method.clone();
         parts.uri = join_uri(uri);
         parts.version = self.version;
-        parts.headers = self.headers.get().map_or_else(|| unpack(headers), |map| (**map).clone());
+        let decoded = self.decoded.get().and_then(|decoded| decoded.headers.get());
+        parts.headers = decoded.cloned().unwrap_or_else(|| unpack(headers));
         parts.extensions = self.extensions.clone();
         parts
     }

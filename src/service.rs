@@ -81,14 +81,10 @@ where
 
     #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        let options = RetryOptions::of(request.extensions());
-        let (call, body) = open(&self.shared.config, &*self.shared.policy, &options, &mut request);
         // Only this instance is ready. The clone is made ready before each retry.
-        ResponseFuture {
-            driver: Driver::start(Http::new(self.clone()), call, body, |_| {
-                self.inner.call(request)
-            }),
-        }
+        let (http, options) = (Http::new(self.clone()), RetryOptions::of(request.extensions()));
+        let (call, body) = open(&self.shared.config, &*self.shared.policy, &options, &mut request);
+        ResponseFuture { driver: Driver::start(http, call, body, |_| self.inner.call(request)) }
     }
 }
 
@@ -100,12 +96,13 @@ pub(crate) fn open<B: Replayable>(
     options: &RetryOptions,
     request: &mut Request<B>,
 ) -> (Call, Resend<B>) {
+    let now = Instant::now();
     let repeat = config.safety.admit(
         request.method().is_idempotent(),
         request.headers_mut(),
         options.safe_to_repeat,
     );
-    let call = Call::new(RequestHead::of(request), config.limits(options, repeat), Instant::now());
+    let call = Call::new(RequestHead::of(request), config.limits(options, repeat), now);
     let body = Resend::for_call(config, policy, &call, request.body_mut());
     (call, body)
 }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 /// How many answers seed the percentile. Nothing is hedged before that.
 const SEED_CALLS: usize = 20;
-/// The tracker's step once it has settled. It starts larger, to recover from an unlucky seed.
-const SETTLED_STEP: f64 = 0.02;
+/// The tracker's settled step, and the larger one it starts with to recover from an unlucky seed.
+const STEP_RANGE: (f64, f64) = (0.02, 0.2);
 /// The most hedges that a calm host can save up.
 const MAX_SAVED: f64 = 50.0;
 /// The timer's resolution, and a day: the bounds of an adaptive delay, in seconds.
@@ -67,8 +67,7 @@ impl Pace {
     fn track(&mut self, rules: &Rules, late: bool) {
         let Some(delay) = &mut self.delay else { return };
         self.observed = self.observed.saturating_add(1);
-        let step =
-            (SEED_CALLS as f64 / (SEED_CALLS as f64 + f64::from(self.observed))).max(SETTLED_STEP);
+        let step = (SEED_CALLS as f64 / f64::from(self.observed)).clamp(STEP_RANGE.0, STEP_RANGE.1);
         let error = f64::from(u8::from(late)) - (1.0 - rules.percentile);
         *delay = (*delay * (step * error).exp()).clamp(DELAY_RANGE.0, DELAY_RANGE.1);
     }

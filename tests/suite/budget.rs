@@ -136,6 +136,19 @@ async fn calls_wait_in_the_first_seconds_of_a_dry_spell_and_then_fail_fast() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_pass_holder_saves_its_last_retry_while_others_wait() {
+    let (layer, holder) = (steady().budget(Budget::default().passes(1)), mock([status(503)]));
+    let crowd = async {
+        sleep(ms(10)).await;
+        // Enough calls to empty the bucket, with more retries than they can use in the spell.
+        retries(&layer.clone().retries(9).base_delay(secs(1)).deadline(secs(3)), "a", 30).await
+    };
+    _ = tokio::join!(holder.via(layer.clone(), to("a")), crowd);
+    let times = holder.times();
+    assert!(times[..3] == [0, 300, 900] && (4010..5020).contains(&times[3]), "{times:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn retries_work_again_within_a_second_of_recovery() {
     let layer = RetryLayer::default().jitter_seed(1);
     retries(&layer, "a", 1000).await;

@@ -12,7 +12,7 @@ use rand::RngExt;
 use rand_distr::LogNormal;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_http_retry::HedgeLayer;
-use world::{Run, World};
+use world::{Hit, Run, World};
 
 const SEEDS: u64 = 5;
 
@@ -78,16 +78,28 @@ fn stall(rate: f64, seconds: f64, clients: usize) -> Scenario {
     })
 }
 
-/// A token bucket of 50 a second, which answers 429 with `Retry-After: 1`.
+/// A server that answers `status` to whatever exceeds `capacity` a second.
+fn shedding(capacity: f64, status: u16) -> impl FnMut(Hit<'_>) -> (u16, f64) {
+    let (mut tokens, mut last) = (50.0f64, 0.0);
+    move |mut hit| {
+        (tokens, last) = ((tokens + (hit.at - last) * capacity).min(50.0), hit.at);
+        let allowed = tokens >= 1.0;
+        tokens -= f64::from(u8::from(allowed));
+        hit.answer(if allowed { 200 } else { status })
+    }
+}
+
+fn overload() -> Scenario {
+    Box::new(|who, seed| {
+        let run = World::poisson(1000.0, 60.0, seed).run(who, shedding(500.0, 503));
+        vec![run.success(|_| true), run.load()]
+    })
+}
+
+/// A limit of 50 a second, past which the answer is 429 with `Retry-After: 1`.
 fn limiter(calls: usize) -> Scenario {
     Box::new(move |who, seed| {
-        let (mut tokens, mut last) = (50.0f64, 0.0);
-        let run = World::at_once(calls, seed).run(who, move |mut hit| {
-            (tokens, last) = ((tokens + (hit.at - last) * 50.0).min(50.0), hit.at);
-            let allowed = tokens >= 1.0;
-            tokens -= f64::from(u8::from(allowed));
-            hit.answer(if allowed { 200 } else { 429 })
-        });
+        let run = World::at_once(calls, seed).run(who, shedding(50.0, 429));
         let completed = run.calls.iter().filter(|call| call.succeeded).count();
         vec![completed as f64, (run.attempts.len() - completed) as f64]
     })
@@ -132,6 +144,7 @@ fn main() {
         ("200 at once, each fails once: % success", burst(200)),
         ("10 s stall at 80% load: seconds to recover", stall(800.0, 10.0, 1)),
         ("500 at once into 50/s: completed / wasted", limiter(500)),
+        ("Twice the capacity of a server that sheds: % success / load", overload()),
         ("5 s blip at 200/s: % saved", blip(200.0, 5.0)),
         ("50% fail at 1000/s: % success / load", flaky(1000.0, 0.5)),
         ("The stall, over 800 clients: seconds to recover", stall(800.0, 10.0, 800)),
@@ -205,17 +218,19 @@ impl tower::hedge::Policy<Req> for AlwaysHedge {
 }
 
 fn hedging(first: u64) {
-    let wrappers: [fn(Client, u64) -> Client; 3] = [
+    let wrappers: [fn(Client, f64) -> Client; 3] = [
         |server, _| Client::new(HedgeLayer::default().layer(server)),
         |server, _| server,
-        |server, _| {
+        |server, rate| {
+            // Its histogram covers a thousand calls.
+            let period = secs(1000).div_f64(rate);
             // It is not `Clone`. A buffer would do too, but this adds no task.
             let hedge = Arc::new(Mutex::new(tower::hedge::Hedge::new(
                 server,
                 AlwaysHedge,
                 20,
                 0.95,
-                secs(1),
+                period,
             )));
             Client::new(service_fn(move |request| {
                 let mut hedge = hedge.lock().unwrap();
@@ -247,11 +262,14 @@ fn hedging(first: u64) {
         };
         let all = wrappers.map(|wrap| {
             let run = |seed| {
-                World::poisson(rate, seconds, seed).run_with(wrap, move |hit| {
-                    let usual = hit.rng.sample(LogNormal::new(0.010f64.ln(), 0.25).unwrap());
-                    let factor = if hit.rng.random_bool(tail) { 50.0 } else { 1.0 };
-                    (200, usual * factor * if hit.at > seconds / 2.0 { slowdown } else { 1.0 })
-                })
+                World::poisson(rate, seconds, seed).run_with(
+                    |server, _| wrap(server, rate),
+                    move |hit| {
+                        let usual = hit.rng.sample(LogNormal::new(0.010f64.ln(), 0.25).unwrap());
+                        let factor = if hit.rng.random_bool(tail) { 50.0 } else { 1.0 };
+                        (200, usual * factor * if hit.at > seconds / 2.0 { slowdown } else { 1.0 })
+                    },
+                )
             };
             (first..first + SEEDS).map(run).map(figures).collect::<Vec<_>>()
         });
