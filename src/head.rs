@@ -177,7 +177,8 @@ fn take<'a>(rest: &mut &'a [u8], len: usize) -> &'a [u8] {
 /// Only a reqwest URL can fail to be a URI, and reqwest refuses to send those.
 fn join_uri([scheme, authority, path]: [&[u8]; 3]) -> Uri {
     let mut parts = http::uri::Parts::default();
-    parts.scheme = Some(scheme).filter(|s| !s.is_empty()).and_then(|s| s.try_into().ok());
+    // Only a URI with both an authority and a path has a scheme, though that may be empty.
+    parts.scheme = scheme.try_into().ok().filter(|_| !authority.is_empty() && !path.is_empty());
     parts.authority = authority.try_into().ok();
     parts.path_and_query = Some(path).filter(|p| !p.is_empty()).and_then(|p| p.try_into().ok());
     Uri::from_parts(parts).unwrap_or_default()

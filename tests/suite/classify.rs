@@ -164,6 +164,7 @@ async fn every_attempt_has_the_same_head() {
         "//two",
         "*",
         "a.test:443",
+        "://empty.scheme",
         "ws://[::1]/é",
     ];
     // Around the size at which a head is no longer packed, and far above it.
