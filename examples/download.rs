@@ -101,8 +101,7 @@ async fn download(Args { url, file }: &Args, bar: &ProgressBar) -> Result<(), Bo
         partial.get_ref().set_permissions(existing.permissions()).await?;
     }
     partial_path.persist(file)?;
-    bar.suspend(|| {
-        println!("{}: {} bytes, resumed {} times", file.display(), bar.position(), body.resumes())
-    });
+    bar.finish_and_clear();
+    println!("{}: {} bytes, resumed {} times", file.display(), bar.position(), body.resumes());
     Ok(())
 }

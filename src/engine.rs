@@ -272,7 +272,7 @@ impl Call {
     }
 
     fn announce(&mut self, config: &Config, outcome: Outcome<'_>, mut delay: Duration) -> Step {
-        if self.attempts() % SPIN_LIMIT == 0 {
+        if self.attempts().is_multiple_of(SPIN_LIMIT) {
             delay = delay.max(Duration::from_millis(1));
         }
         self.story(config).stats.add_delay(delay);
