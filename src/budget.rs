@@ -22,6 +22,8 @@ const QUIET: Duration = Duration::from_secs(2);
 const THROTTLED_PATIENCE: Duration = Duration::from_secs(20);
 /// A refused call looks again after a random part of this.
 pub(crate) const LOOK_AGAIN: Duration = Duration::from_secs(1);
+/// The least time between two probes of a host.
+const PROBE_INTERVAL: Duration = Duration::from_millis(100);
 const SLOTS: usize = 1024;
 
 /// Limits the retries sent to each host, so that an outage does not multiply its load.
@@ -44,7 +46,7 @@ pub struct Budget {
     patience: Duration,
 }
 
-/// A host with a full bucket has no entry. The counters let its calls see that without the lock.
+/// A healthy host has no entry. The counters let its calls see that without the lock.
 struct Shared {
     buckets: Mutex<Hosts<Bucket>>,
     entries: AtomicUsize,
@@ -54,7 +56,10 @@ struct Shared {
 #[derive(Default)]
 struct Bucket {
     spent: u32,
-    passes_held: u32,
+    /// How many calls hold a claim, and how many of them have a probe in flight.
+    calls: u32,
+    probes: u32,
+    last_probe: Option<Instant>,
     dry_spell: Option<DrySpell>,
 }
 
@@ -76,10 +81,10 @@ impl Default for Budget {
 }
 
 impl Budget {
-    /// How many calls to one host may retry at a time without tokens. The default is 3.
+    /// How many calls to one host may be retrying at a time without tokens. The default is 3.
     ///
-    /// Passes give a lone caller all of its retries. Use 0 for a large fleet of quiet clients,
-    /// where every process would otherwise be a lone caller.
+    /// Passes give a lone caller all of its retries, and let a crowd probe a dead host. Use 0 for a
+    /// large fleet of quiet clients, where every process would otherwise be a lone caller.
     #[must_use]
     pub fn passes(mut self, passes: u32) -> Self {
         self.passes = passes;
@@ -95,7 +100,7 @@ impl Budget {
         self
     }
 
-    /// Counts a call that succeeded without holding a [`Claim`].
+    /// Counts a success.
     #[inline]
     pub(crate) fn earn(&self, host: impl FnOnce() -> Host) {
         if self.shared.entries.load(Relaxed) > 0 {
@@ -106,8 +111,10 @@ impl Budget {
         }
     }
 
+    /// Counts a call among those that are retrying, until the claim is dropped.
     pub(crate) fn claim(&self, host: Host) -> Claim {
-        Claim { budget: self.clone(), host, pass: false, token: false }
+        self.shared.update(host, |bucket| bucket.calls += 1);
+        Claim { budget: self.clone(), host, held: Held::Nothing }
     }
 }
 
@@ -124,7 +131,7 @@ impl Shared {
         }
         let bucket = buckets.entry(host, forget);
         let result = change(bucket);
-        if bucket.spent == 0 && bucket.passes_held == 0 {
+        if bucket.spent == 0 && bucket.calls == 0 {
             buckets.remove(host);
             forget(host);
         }
@@ -145,11 +152,9 @@ impl Bucket {
             .map(|spell| now - spell.began)
     }
 
-    /// Notes a refusal, and says how long the dry spell has lasted.
-    fn refuse(&mut self, now: Instant) -> Duration {
-        let dry = self.dry_for(now).unwrap_or_default();
-        self.dry_spell = Some(DrySpell { began: now - dry, last_refusal: now });
-        dry
+    fn refuse(&mut self, now: Instant) {
+        let began = now - self.dry_for(now).unwrap_or_default();
+        self.dry_spell = Some(DrySpell { began, last_refusal: now });
     }
 }
 
@@ -163,50 +168,65 @@ pub(crate) enum Answer {
 pub(crate) struct Claim {
     budget: Budget,
     host: Host,
-    pass: bool,
-    token: bool,
+    held: Held,
+}
+
+/// What the retry in flight was sent on.
+#[derive(PartialEq)]
+enum Held {
+    Nothing,
+    Token,
+    Probe,
 }
 
 impl Claim {
     /// Asks to send a retry now. `throttled` says that the server named a delay, and `last` that
-    /// the call has no retry after this one.
+    /// this is the last of the call's several retries.
     pub(crate) fn ask(&mut self, throttled: bool, last: bool, now: Instant) -> Answer {
         let Budget { ref shared, passes, patience } = self.budget;
         let patience = if throttled { patience.max(THROTTLED_PATIENCE) } else { patience };
         shared.update(self.host, |bucket| {
-            // While others wait for the host to recover, a pass is for probing it. A call's last
-            // retry is too precious for that, so it waits with them.
-            let probes = !last || bucket.dry_for(now).is_none_or(|dry| dry >= patience);
-            bucket.passes_held = bucket.passes_held.saturating_sub(self.pass.into());
-            self.pass = probes && bucket.passes_held < passes;
-            if self.pass {
-                bucket.passes_held += 1;
+            let patient = bucket.dry_for(now).unwrap_or_default() < patience;
+            let probe_due = bucket.probes < passes
+                && bucket.last_probe.is_none_or(|at| now - at >= PROBE_INTERVAL);
+            // This call counts even if its bucket was evicted.
+            if bucket.calls.max(1) <= passes {
+                return Answer::Granted;
             } else if bucket.spent + TOKEN <= CAPACITY {
                 bucket.spent += TOKEN;
-                self.token = true;
-            } else if bucket.refuse(now) < patience {
-                return Answer::LookAgain;
+                self.held = Held::Token;
+            } else if probe_due && !(last && patient) {
+                // A probe will probably fail, so a call that can still wait keeps its last retry.
+                (bucket.probes, bucket.last_probe) = (bucket.probes + 1, Some(now));
+                self.held = Held::Probe;
             } else {
-                return Answer::Refused;
+                bucket.refuse(now);
+                return if patient { Answer::LookAgain } else { Answer::Refused };
             }
             Answer::Granted
         })
     }
 
-    /// The retry failed, so its token is gone.
+    /// The retry failed, so its token is gone, or its probe is over.
     pub(crate) fn forfeit(&mut self) {
-        self.token = false;
+        if std::mem::replace(&mut self.held, Held::Nothing) == Held::Probe {
+            self.budget
+                .shared
+                .update(self.host, |bucket| bucket.probes = bucket.probes.saturating_sub(1));
+        }
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        if self.pass || self.token {
-            self.budget.shared.update(self.host, |bucket| {
-                bucket.passes_held = bucket.passes_held.saturating_sub(self.pass.into());
-                bucket.credit(TOKEN * u32::from(self.token));
-            });
-        }
+        self.budget.shared.update(self.host, |bucket| {
+            bucket.calls = bucket.calls.saturating_sub(1);
+            match self.held {
+                Held::Nothing => {}
+                Held::Token => bucket.credit(TOKEN),
+                Held::Probe => bucket.probes = bucket.probes.saturating_sub(1),
+            }
+        });
     }
 }
 

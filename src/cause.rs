@@ -13,7 +13,18 @@ pub(crate) type DynError = dyn Error + 'static;
 
 /// Chains are a handful of links long, unless one is a cycle.
 const MAX_LINKS: usize = 32;
-const MAX_DESCRIPTION: usize = 200;
+
+/// The connectors do not export these errors. If a text changes, we only retry in vain.
+#[cfg(feature = "hyper")]
+const HOPELESS: &[&str] = &[
+    "invalid URL, scheme is not http",
+    "invalid URL",
+    "unsupported scheme",
+    "missing scheme",
+    "certificate verify failed",
+    "proxy authorization required",
+    "HTTPS without TLS enabled",
+];
 
 /// What an error says about the request. Whether it was sent and whether a retry can help are
 /// separate questions: a bad certificate answers no to both.
@@ -93,7 +104,7 @@ fn transport(error: &DynError) -> Option<Cause> {
     let below = || chain(error).skip(1).find_map(transport);
     #[cfg(feature = "reqwest")]
     if let Some(error) = error.downcast_ref::<reqwest::Error>() {
-        let hopeless = error.is_builder() || error.is_redirect();
+        let hopeless = error.is_builder() || error.is_redirect() || error.is_decode();
         return Some(if hopeless {
             Cause::PERMANENT
         } else {
@@ -122,7 +133,7 @@ fn transport(error: &DynError) -> Option<Cause> {
     // `is_canceled` proves nothing: on HTTP/2 the server may have seen the whole request.
     let hyper = error.downcast_ref::<hyper::Error>()?;
     Some(match below() {
-        _ if hyper.is_user() || says(error, &["received fatal alert: Certificate"]) => {
+        _ if hyper.is_user() || says(error, &["received fatal alert: Certificate"]).is_some() => {
             Cause::PERMANENT
         }
         _ if hyper.is_closed() => Cause::UNSENT,
@@ -132,27 +143,24 @@ fn transport(error: &DynError) -> Option<Cause> {
 
 #[cfg(feature = "hyper")]
 fn connect(error: &DynError) -> Cause {
-    // The connectors do not export these errors. If a text changes, we only retry in vain.
-    const HOPELESS: &[&str] = &[
-        "invalid URL",
-        "unsupported scheme",
-        "missing scheme",
-        "certificate verify failed",
-        "proxy authorization required",
-        "HTTPS without TLS",
-    ];
-    // This is how rustls's errors arrive. Of the peer's alerts, only an internal error may pass.
-    let tls = chain(error)
-        .filter_map(|link| link.downcast_ref::<io::Error>())
-        .any(|io| io.kind() == io::ErrorKind::InvalidData);
-    let hopeless = says(error, HOPELESS) || tls && !says(error, &["alert: InternalError"]);
-    if hopeless { Cause::REJECTED } else { Cause::UNSENT }
+    // Of a TLS peer's alerts, only an internal error may pass.
+    let tls = is_tls(error) && says(error, &["alert: InternalError"]).is_none();
+    if tls || says(error, HOPELESS).is_some() { Cause::REJECTED } else { Cause::UNSENT }
 }
 
+/// rustls's errors arrive as invalid data.
 #[cfg(feature = "hyper")]
-fn says(error: &DynError, phrases: &[&str]) -> bool {
-    let text = root(error).to_string();
-    phrases.iter().any(|phrase| text.contains(phrase))
+fn is_tls(error: &DynError) -> bool {
+    chain(error)
+        .filter_map(|link| link.downcast_ref::<io::Error>())
+        .any(|io| io.kind() == io::ErrorKind::InvalidData)
+}
+
+/// The first of `phrases` that the root cause holds.
+#[cfg(feature = "hyper")]
+fn says(error: &DynError, phrases: &[&'static str]) -> Option<&'static str> {
+    let text = chain(error).last()?.to_string();
+    phrases.iter().copied().find(|phrase| text.contains(phrase))
 }
 
 /// RFC 9113 section 8.7 gives two proofs that a request was not processed. h2 reports a GOAWAY
@@ -178,8 +186,12 @@ pub(crate) fn is_stream_reset(error: &DynError) -> bool {
         .any(|h2| h2.is_reset() && !refused(h2))
 }
 
-fn root(error: &DynError) -> &DynError {
-    chain(error).last().unwrap_or(error)
+/// The status that a reqwest middleware below turned into an error.
+pub(crate) fn status(_error: &DynError) -> Option<http::StatusCode> {
+    #[cfg(feature = "reqwest")]
+    return _error.downcast_ref::<reqwest::Error>()?.status();
+    #[cfg(not(feature = "reqwest"))]
+    None
 }
 
 pub(crate) fn is_timeout(error: &DynError) -> bool {
@@ -204,39 +216,62 @@ pub(crate) fn is_timeout(error: &DynError) -> bool {
     })
 }
 
-/// One line on an error. Text that users' code wrote is left to `source()`: it may hold secrets.
+/// One line on an error. It uses only text that is known to be a library's: what users' code wrote
+/// may hold secrets, and is left to `source()`.
 pub(crate) fn describe(error: &DynError) -> String {
-    let text = chain(error).find_map(|link| {
-        if link.is::<RetryError>() || link.is::<Problem>() || link.is::<Overloaded>() {
-            Some(link.to_string())
-        } else if transport(link).is_some() {
-            Some(user_code(link).map_or_else(|| root(link).to_string(), str::to_owned))
-        } else {
-            None
-        }
-    });
-    let text = text.unwrap_or_else(|| {
-        match chain(error).find_map(|link| link.downcast_ref::<io::Error>()) {
-            _ if is_timeout(error) => "timed out".to_owned(),
-            Some(io) if io.get_ref().is_none() => io.to_string(),
-            Some(io) if io.kind() != io::ErrorKind::Other => io.kind().to_string(),
-            _ => "failed with an error".to_owned(),
-        }
-    });
-    text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(MAX_DESCRIPTION).collect()
+    const MAX_CHARS: usize = 200;
+    let text = chain(error)
+        .find_map(whole_story)
+        .or_else(|| is_timeout(error).then(|| "timed out".to_owned()))
+        .or_else(|| chain(error).filter_map(own_words).last())
+        .unwrap_or_else(|| "failed with an error".to_owned());
+    text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(MAX_CHARS).collect()
 }
 
-/// Names the failure, if it came from code that the client ran for the user.
-fn user_code(error: &DynError) -> Option<&'static str> {
-    chain(error).find_map(|_link| {
-        #[cfg(feature = "reqwest")]
-        if _link.downcast_ref().is_some_and(reqwest::Error::is_redirect) {
-            return Some("a redirect could not be followed");
+/// The description of an error whose sources add nothing, or nothing that is safe to print.
+fn whole_story(error: &DynError) -> Option<String> {
+    #[cfg(feature = "reqwest")]
+    if error.downcast_ref().is_some_and(reqwest::Error::is_redirect) {
+        return Some("a redirect could not be followed".to_owned());
+    }
+    #[cfg(feature = "hyper")]
+    match transport(error) {
+        Some(_) if error.downcast_ref().is_some_and(hyper::Error::is_user) => {
+            return Some(error.to_string());
         }
-        #[cfg(feature = "hyper")]
-        if _link.downcast_ref().is_some_and(hyper::Error::is_user) {
-            return Some("the request or its body could not be sent");
+        Some(Cause { transient: false, unsent: true }) if is_tls(error) => {
+            return Some(chain(error).last()?.to_string());
         }
-        None
-    })
+        Some(Cause { unsent: true, .. })
+            if chain(error).any(|link| link.to_string() == "dns error") =>
+        {
+            return Some("the host's name could not be resolved".to_owned());
+        }
+        Some(Cause { unsent: true, .. }) => return says(error, HOPELESS).map(str::to_owned),
+        _ => {}
+    }
+    let ours = error.is::<RetryError>() || error.is::<Problem>() || error.is::<Overloaded>();
+    ours.then(|| error.to_string()).or_else(|| Some(status(error)?.to_string()))
+}
+
+/// What one link of a chain says for itself.
+fn own_words(error: &DynError) -> Option<String> {
+    #[cfg(feature = "http2")]
+    if error.is::<h2::Error>() {
+        return Some(error.to_string());
+    }
+    #[cfg(feature = "hyper")]
+    if error.is::<hyper::Error>() || error.is::<hyper_util::client::legacy::Error>() {
+        return Some(error.to_string());
+    }
+    #[cfg(feature = "reqwest")]
+    if error.downcast_ref().is_some_and(reqwest::Error::is_builder) {
+        return Some("the request or its URL is invalid".to_owned());
+    }
+    match error.downcast_ref::<io::Error>()? {
+        io if io.get_ref().is_none() => Some(io.to_string()),
+        io => Some(io.kind())
+            .filter(|&kind| kind != io::ErrorKind::Other)
+            .map(|kind| kind.to_string()),
+    }
 }

@@ -16,7 +16,7 @@ use crate::{
     config::BoxFuture,
     drain::LAST_DRAIN,
     engine::{Call, Step},
-    error::{Details, RetryError},
+    error::{Details, Problem, RetryError},
     failure::{Failure, Fault},
     policy::Verdict,
     replay::Resend,
@@ -129,6 +129,10 @@ impl<T: Transport> Future for Driver<T, T::Future, T::Body, T::Reply, <T::Reply 
                         }
                         Err(error) => this.after_fault(Fault::Error(error), cx),
                     },
+                    Poll::Pending if this.body.is_stranded(cx) => this.after_fault(
+                        Fault::Error(Problem::permanent("the request body failed").into()),
+                        cx,
+                    ),
                     Poll::Pending => {
                         let limit = ready!(this.poll_timeout(cx));
                         this.after_fault(Fault::TimedOut(limit), cx)

@@ -276,6 +276,9 @@ impl Call {
             delay = delay.max(Duration::from_millis(1));
         }
         self.story(config).stats.add_delay(delay);
+        if let (Some(budget), 1) = (&config.budget, self.attempts()) {
+            self.story(config).claim = Some(budget.claim(config.host(&self.head)));
+        }
         let attempt = self.attempt(config, outcome);
         #[cfg(feature = "tracing")]
         crate::trace::retrying(&attempt, delay);
@@ -291,10 +294,9 @@ impl Call {
         if left.is_zero() {
             return Step::GiveUp(StopReason::Deadline, None);
         }
-        let Some(budget) = &config.budget else { return Step::Retry };
-        let (host, last) = (config.host(&self.head), self.attempts() == self.limits.retries);
+        let last = self.limits.retries > 1 && self.attempts() == self.limits.retries;
         let story = self.story(config);
-        let claim = story.claim.get_or_insert_with(|| budget.claim(host));
+        let Some(claim) = &mut story.claim else { return Step::Retry };
         let wait = match claim.ask(story.hint.is_some(), last, now) {
             Answer::Granted => return Step::Retry,
             Answer::LookAgain => up_to(LOOK_AGAIN, &mut story.rng),

@@ -64,6 +64,7 @@ impl<P> RetryLayer<P> {
     /// How long each attempt may take to get its response head, or `None`. The default is 10 s.
     ///
     /// For a streamed request body, the time counts from the last frame that the client took.
+    /// With `None`, the [`deadline`](Self::deadline) still applies.
     pub fn attempt_timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
         self.config.attempt_timeout = timeout.into().unwrap_or(Duration::MAX);
         self

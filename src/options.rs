@@ -1,6 +1,9 @@
 //! Settings for one request.
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use http::Extensions;
 
@@ -63,3 +66,7 @@ impl RetryOptions {
         self
     }
 }
+
+/// A request extension with which a layer above learns that a retry layer is timing the request.
+#[derive(Clone, Default)]
+pub(crate) struct Timed(pub(crate) Arc<AtomicBool>);

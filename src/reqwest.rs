@@ -12,7 +12,6 @@ use crate::{
     config::Config,
     driver::Driver,
     engine::Call,
-    error::RetryError,
     head::RequestHead,
     layer::RetryLayer,
     options::RetryOptions,
@@ -128,10 +127,14 @@ where
     }
 
     fn receive(&mut self, output: Fut::Output) -> Result<Response, BoxError> {
-        output.map_err(|error| match error.without_url() {
-            Error::Reqwest(error) => error.into(),
-            Error::Middleware(error) if error.is::<RetryError>() => Error::Middleware(error).into(),
-            Error::Middleware(error) => error.reallocate_into_boxed_dyn_error_without_backtrace(),
+        let error = match output {
+            Ok(response) => return Ok(response),
+            Err(Error::Reqwest(error)) => Ok(error),
+            Err(Error::Middleware(error)) => error.downcast::<reqwest::Error>(),
+        };
+        Err(match error {
+            Ok(error) => error.without_url().into(),
+            Err(other) => other.reallocate_into_boxed_dyn_error_without_backtrace(),
         })
     }
 }

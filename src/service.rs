@@ -3,8 +3,9 @@
 use std::{
     fmt,
     pin::Pin,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     task::{Context, Poll},
+    time::Duration,
 };
 
 use http::{Request, Response};
@@ -19,7 +20,7 @@ use crate::{
     engine::Call,
     error::RetryError,
     head::RequestHead,
-    options::RetryOptions,
+    options::{RetryOptions, Timed},
     policy::{DefaultPolicy, Policy},
     replay::{Replayable, Resend},
     transport::Transport,
@@ -103,6 +104,9 @@ pub(crate) fn open<B: Replayable>(
         options.safe_to_repeat,
     );
     let call = Call::new(RequestHead::of(request), config.limits(options, repeat), now);
+    if let Some(Timed(timed)) = request.extensions().get() {
+        timed.store(call.limits.deadline != Duration::MAX, Relaxed);
+    }
     let body = Resend::for_call(config, policy, &call, request.body_mut());
     (call, body)
 }

@@ -106,7 +106,7 @@ where
 
         let timeout = request.headers().get(TIMEOUT).and_then(timeout::parse);
         let mut options = RetryOptions::of(request.extensions());
-        options.deadline = options.deadline.into_iter().chain(timeout).min();
+        options.deadline = options.deadline.or(config.deadline).into_iter().chain(timeout).min();
         options.safe_to_repeat =
             options.safe_to_repeat.or(grpc.is_idempotent(request.uri().path()).then_some(true));
         let (call, body) = open(config, &grpc.codes, &options, &mut request);

@@ -69,7 +69,12 @@ impl<B: Replayable> Race<B> {
                     }
                 };
                 let worth = self.worth(&early);
-                let other = if worth == Worth::Final { None } else { Some(other.await) };
+                // If the body failed, the other copy may never end.
+                let other = if worth == Worth::Final || self.body.has_failed() {
+                    None
+                } else {
+                    Some(other.await)
+                };
                 match other.filter(|other| self.worth(other) > worth) {
                     Some(other) => (other, Some(runner_up)),
                     None => (early, Some(winner)),

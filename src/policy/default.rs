@@ -3,7 +3,7 @@
 use http::StatusCode;
 
 use super::{Policy, Verdict};
-use crate::attempt::Attempt;
+use crate::{attempt::Attempt, cause};
 
 /// Retries 408, 429, every 5xx but 501, timeouts and transport errors.
 ///
@@ -52,6 +52,14 @@ impl Policy for DefaultPolicy {
             Some(status) if status.as_u16() < 400 => Verdict::Success,
             Some(_) => Verdict::Permanent,
             None => match attempt.cause() {
+                Some(_)
+                    if attempt
+                        .error()
+                        .and_then(cause::status)
+                        .is_some_and(|s| !self.retries(s)) =>
+                {
+                    Verdict::Permanent
+                }
                 Some(cause) if cause.transient => {
                     Verdict::Transient { delay: None, unprocessed: cause.unsent }
                 }

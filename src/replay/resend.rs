@@ -47,6 +47,7 @@ struct Factory<B> {
 struct Stream<B> {
     tape: Arc<Mutex<Tape<B>>>,
     wrap: fn(Recorded<B>) -> B,
+    can_fail: bool,
 }
 
 impl<B: Replayable> Resend<B> {
@@ -169,6 +170,18 @@ impl<B> Resend<B> {
         self.tape()?.last_frame
     }
 
+    /// Whether the body failed in a way that the attempt in flight will never hear of.
+    #[inline]
+    pub(crate) fn is_stranded(&self, cx: &Context<'_>) -> bool {
+        self.stream
+            .as_ref()
+            .is_some_and(|stream| !stream.can_fail && tape::lock(&stream.tape).is_stranded(cx))
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.tape().is_some_and(|tape| tape.failure.is_some())
+    }
+
     pub(crate) fn take_failure(&self) -> Option<BodyFailure> {
         self.tape()?.failure.take()
     }
@@ -207,7 +220,7 @@ impl<B: Replayable> Stream<B> {
         let cursor = tape.open();
         let tape = Arc::new(Mutex::new(tape));
         *body = wrap(Recorded::new(tape.clone(), cursor));
-        Self { tape, wrap }
+        Self { tape, wrap, can_fail }
     }
 
     /// Records nothing, but still sees a stream's progress and failure.

@@ -41,6 +41,9 @@ pub(super) struct Tape<B> {
     can_fail: bool,
     pub(super) failure: Option<BodyFailure>,
     pub(super) last_frame: Option<Instant>,
+    /// A superseded reader took the source's only error, so the wanted one can never end.
+    stranded: bool,
+    call_waker: Option<Waker>,
 }
 
 enum End {
@@ -127,6 +130,8 @@ impl<B: Body> Tape<B> {
             can_fail,
             failure: None,
             last_frame: None,
+            stranded: false,
+            call_waker: None,
         }
     }
 }
@@ -159,6 +164,14 @@ impl<B> Tape<B> {
             _ if self.rewindable => Ok(()),
             _ => Err(StopReason::BodyTooLarge),
         }
+    }
+
+    /// Whether the attempt in flight has been left without an end. If not, `cx` will hear of it.
+    pub(super) fn is_stranded(&mut self, cx: &Context<'_>) -> bool {
+        if self.cursors.iter().any(|cursor| cursor.role == Role::Following) {
+            self.call_waker = Some(cx.waker().clone());
+        }
+        self.stranded
     }
 
     pub(super) fn pause(&mut self) {
@@ -294,6 +307,8 @@ impl<B: Body<Data = Bytes> + Unpin> Tape<B> {
         {
             Some(Err(error)) => {
                 self.end = Some(End::Failed);
+                self.stranded = self.cursors[me].role == Role::Following;
+                self.call_waker.take().into_iter().for_each(Waker::wake);
                 return Poll::Ready(Some(Err(Broken::Source(error))));
             }
             Some(Ok(Ok(data))) => {

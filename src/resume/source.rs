@@ -1,6 +1,11 @@
 //! Asks the server for the rest of a download.
 
-use std::{future::poll_fn, pin::pin, sync::Arc, time::Duration};
+use std::{
+    future::poll_fn,
+    pin::pin,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures_util::future::{Either, select};
 use http::{Request, Response};
@@ -20,9 +25,10 @@ use crate::{
     config::BoxFuture,
     error::{Problem, RetryError},
     head::RequestHead,
+    options::Timed,
     policy::{DefaultPolicy, Policy, Verdict},
     replay::{Replayable, Resend},
-    stats::StopReason,
+    stats::{RetryStats, StopReason},
     timer::Timer,
 };
 
@@ -88,9 +94,12 @@ impl<R: Body + Send + 'static> Source<R> {
             }
             let mut head = self.head.to_parts();
             self.version.ask(&rest, &mut head.headers);
+            let timed = Timed::default();
+            head.extensions.insert(timed.clone());
             let Some(response) = (self.send)(head) else { break };
-            match within(stall_timeout, response).await {
+            match within(stall_timeout, timed, response).await {
                 Ok(response) => {
+                    response.extensions().get().into_iter().for_each(|stats| self.count(stats));
                     let (status, exact) = (response.status(), response.body().size_hint().exact());
                     match self.version.check(&rest, status, response.headers(), exact) {
                         Ok(end) => return Ok((response.into_body(), end)),
@@ -118,14 +127,18 @@ impl<R: Body + Send + 'static> Source<R> {
         Err(Problem::caused_by("the download made no progress in 3 tries", cause).into())
     }
 
-    /// Whether another try may help. The attempts of a retry layer below count as tries, so that
-    /// the two layers do not multiply.
+    /// Whether another try may help.
     fn may_pass(&mut self, error: &DynError) -> bool {
         let Some(below) = RetryError::find(error) else {
             return self.classify(Outcome::Error(error)).is_transient();
         };
-        self.tries = self.tries.saturating_add(below.attempts().saturating_sub(1));
+        self.count(below.stats());
         below.reason() == StopReason::RetriesExhausted
+    }
+
+    /// The attempts of a retry layer below count as tries, so that the two layers do not multiply.
+    fn count(&mut self, below: &RetryStats) {
+        self.tries = self.tries.saturating_add(below.attempts().saturating_sub(1));
     }
 
     fn classify(&self, outcome: Outcome<'_>) -> Verdict {
@@ -139,10 +152,16 @@ impl<R: Body + Send + 'static> Source<R> {
     }
 }
 
-async fn within<T>(limit: Duration, future: BoxFuture<T>) -> Result<T, BoxError> {
+/// Limits the wait for `future`, unless a retry layer below has its own deadline and waits to keep.
+async fn within<T>(
+    limit: Duration,
+    Timed(timed): Timed,
+    future: BoxFuture<T>,
+) -> Result<T, BoxError> {
     let (mut timer, started) = (pin!(Timer::default()), Instant::now());
     match select(future, poll_fn(|cx| timer.as_mut().poll((started, limit), cx))).await {
         Either::Left((result, _)) => result,
+        Either::Right(((), future)) if timed.load(Relaxed) => future.await,
         Either::Right(_) => Err(super::body::stalled(limit)),
     }
 }

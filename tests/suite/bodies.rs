@@ -223,3 +223,22 @@ async fn a_request_that_loses_its_factory_is_sent_whole_once() {
     server.via(steady(), request).await.unwrap_err();
     assert_eq!(server.seen.map(|seen| seen.body.bytes == pattern(3 << 20)), [true]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_failure_that_the_old_attempt_reads_still_ends_the_call_at_once() {
+    let (source, attempts) = (play([data("a"), Piece::Pause(secs(2)), CUT]), Log::new());
+    let server = service_fn(async |request: Request<_>| {
+        if attempts.push(()) == 0 {
+            tokio::spawn(Read::all(request.into_body()));
+            return status(503).run().await;
+        }
+        // This attempt holds its body and is too busy to read it.
+        hang().run().await
+    });
+    let own_error = http_body_util::combinators::BoxBody::new(source.map_err(|_| std::fmt::Error));
+    let error = steady().layer(server).send(put(own_error)).await.unwrap_err();
+    assert_eq!(
+        (error.reason(), error.attempts(), error.stats().elapsed()),
+        (StopReason::BodyFailed, 2, ms(2300))
+    );
+}

@@ -67,26 +67,54 @@ async fn a_retry_that_succeeds_gives_its_token_back() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn three_calls_hold_a_pass_and_a_lone_caller_always_has_one() {
-    let layer = steady();
-    assert_eq!(
-        retries(&layer.clone().budget(Budget::default().patience(Duration::ZERO)), "a", 100).await,
-        20 + 3 * 3
-    );
-    retries(&layer, "a", 100).await;
-    for _ in 0..50 {
-        assert_eq!(retries(&layer, "a", 1).await, 3);
+async fn up_to_three_callers_always_get_all_their_retries() {
+    let layer = steady().base_delay(ms(10));
+    // A crowd empties the bucket and leaves, with the dry spell still on.
+    tokio::time::timeout(ms(500), retries(&layer, "a", 100)).await.unwrap_err();
+    for calls in [1, 3, 1, 2] {
+        assert_eq!(retries(&layer.clone().deadline(ms(200)), "a", calls).await, 3 * calls);
     }
+    assert!(retries(&layer.clone().deadline(ms(200)), "a", 4).await < 12);
     assert_eq!(retries(&layer.no_budget(), "a", 100).await, 300);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_dropped_call_gives_back_its_pass_and_its_token() {
-    let layer = steady().retries(1).budget(Budget::default().patience(Duration::ZERO));
-    let hung = (0..23).map(|_| layer.layer(mock([status(503), hang()])).send(to("a")));
-    tokio::time::timeout(secs(1), join_all(hung)).await.unwrap_err();
+async fn a_crowd_probes_a_dead_host_ten_times_a_second_whatever_the_settings() {
+    let layer = || RetryLayer::default().jitter_seed(1);
+    for (layer, step, expected) in [
+        (layer(), status(503), 100..=135),
+        (layer().retries(1), status(503), 100..=135),
+        (layer().base_delay(ms(50)), status(503), 100..=135),
+        (layer().deadline(ms(250)), status(503), 100..=135),
+        // At most three probes are in flight.
+        (layer().attempt_timeout(secs(1)), hang(), 40..=65),
+    ] {
+        let (server, mut calls) = (mock([step]), tokio::task::JoinSet::new());
+        let client = layer.layer(server.clone());
+        for _ in 0..5000 {
+            calls.spawn(client.send(to("a")));
+            sleep(ms(2)).await;
+        }
+        calls.join_all().await;
+        assert!(expected.contains(&(server.sent() - 5000)), "{} with {layer:?}", server.sent());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dropped_call_gives_back_its_token_or_its_probe() {
+    let layer = steady().retries(1).budget(Budget::default().passes(1).patience(Duration::ZERO));
+    // This call keeps the host's entry alive, so that a leak would show.
+    let staying =
+        tokio::spawn(layer.clone().base_delay(secs(15)).layer(mock([status(503)])).send(to("a")));
+    for _ in 0..3 {
+        let servers = [(); 30].map(|()| mock([status(503), hang()]));
+        let hung = servers.iter().map(|server| server.via(layer.clone(), to("a")));
+        tokio::time::timeout(secs(1), join_all(hung)).await.unwrap_err();
+        assert_eq!(servers.iter().filter(|server| server.sent() == 2).count(), 21);
+    }
+    staying.abort();
+    staying.await.unwrap_err();
     assert!(format!("{layer:?}").contains("failing_hosts: 0"));
-    assert_eq!(retries(&layer, "a", 100).await, 23);
 }
 
 #[tokio::test(start_paused = true)]
@@ -136,16 +164,19 @@ async fn calls_wait_in_the_first_seconds_of_a_dry_spell_and_then_fail_fast() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_pass_holder_saves_its_last_retry_while_others_wait() {
-    let (layer, holder) = (steady().budget(Budget::default().passes(1)), mock([status(503)]));
-    let crowd = async {
-        sleep(ms(10)).await;
-        // Enough calls to empty the bucket, with more retries than they can use in the spell.
-        retries(&layer.clone().retries(9).base_delay(secs(1)).deadline(secs(3)), "a", 30).await
-    };
-    _ = tokio::join!(holder.via(layer.clone(), to("a")), crowd);
-    let times = holder.times();
-    assert!(times[..3] == [0, 300, 900] && (4010..5020).contains(&times[3]), "{times:?}");
+async fn no_call_spends_its_last_retry_on_a_probe_during_a_blip() {
+    for retries in [2, 3] {
+        let started = Instant::now();
+        let server =
+            service_fn(|_| status(if started.elapsed() < ms(2500) { 503 } else { 200 }).run());
+        let client = RetryLayer::default().retries(retries).jitter_seed(1).layer(server);
+        let calls = (0..500).map(async |n| {
+            sleep(ms(n * 10)).await;
+            client.send(to("a")).await
+        });
+        // The first calls may spend their last retry on a token, before those run out.
+        assert!(join_all(calls).await[30..].iter().all(Result::is_ok));
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -155,7 +155,7 @@ async fn a_failed_connection_is_retried_for_any_call_and_is_unavailable() {
 async fn timeouts_are_deadline_exceeded() {
     for (layer, timeout) in [
         (grpc(), Some(ms(50))),
-        (grpc().deadline(ms(50)), None),
+        (grpc().deadline(ms(50)), Some(secs(3600))),
         (idempotent().attempt_timeout(ms(10)), None),
     ] {
         let status =

@@ -126,6 +126,11 @@ async fn both_copies_read_a_streamed_body_whole() {
     let broken = put(streamed([data("ab"), Piece::Pause(ms(100)), CUT]));
     let error = at_50().hedge_writes().layer(server).oneshot(broken).await.unwrap_err();
     assert_eq!(error.to_string(), "the source broke");
+
+    // Only one copy can be given an error of this type.
+    let broken = play([data("ab"), Piece::Pause(ms(100)), CUT]).map_err(|_| std::fmt::Error);
+    let hedging = at_50().hedge_writes().layer(mock([slow(200)])).oneshot(put(broken.boxed()));
+    tokio::time::timeout(secs(1), hedging).await.unwrap().unwrap_err();
 }
 
 #[tokio::test(start_paused = true)]

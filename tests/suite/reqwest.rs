@@ -117,3 +117,27 @@ async fn other_middleware_sees_each_attempt_and_keeps_its_extensions() {
     client.execute_with_extensions(request, &mut extensions).await.unwrap_err();
     assert_eq!(extensions.get(), Some(&4u32), "stacked layers do not multiply");
 }
+
+#[tokio::test]
+async fn a_status_that_middleware_made_an_error_is_judged_as_a_status() {
+    fn strict<'a>(
+        request: reqwest::Request,
+        extensions: &'a mut http::Extensions,
+        next: Next<'a>,
+    ) -> futures_util::future::BoxFuture<'a, reqwest_middleware::Result<reqwest::Response>> {
+        Box::pin(async {
+            next.run(request, extensions)
+                .await?
+                .error_for_status()
+                .map_err(reqwest_middleware::Error::middleware)
+        })
+    }
+    let client = builder(redirect::Policy::default()).with(quick()).with(strict).build();
+    let error = client
+        .get(mock([status(503), status(404)]).serve().url + "secret")
+        .send()
+        .await
+        .unwrap_err();
+    assert_eq!(error.to_string(), "gave up after 2 attempts: 404 Not Found");
+    assert!(!chain(&error).contains("secret"));
+}

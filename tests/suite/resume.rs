@@ -202,16 +202,21 @@ async fn three_tries_without_progress_end_it_and_progress_resets_the_count() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn it_does_not_multiply_the_retries_below_it() {
-    for (retries, sent) in [(3, 5), (0, 4)] {
-        let server = mock([cut(), status(503)]);
-        let response = ResumeLayer::default()
-            .layer(steady().retries(retries).layer(server.clone()))
-            .oneshot(get())
-            .await;
-        let error = response.unwrap().into_body().collect().await.unwrap_err();
-        assert!(RetryError::find(&*error).is_some());
-        assert_eq!(server.sent(), sent);
+async fn it_neither_multiplies_nor_hurries_the_retries_below_it() {
+    let throttled = status(429).header("retry-after", "35");
+    for (layer, failure, sent, seconds) in [
+        (steady(), status(503), 4, 2),
+        (steady().return_last_response(), status(503), 4, 2),
+        (steady().retries(0), status(503), 3, 0),
+        (steady(), hang(), 4, 42),
+        (steady().retry_after(RetryAfter::Strict), throttled, 4, 105),
+        (steady().attempt_timeout(None).deadline(None), hang(), 3, 90),
+    ] {
+        let server = mock([cut(), failure]);
+        let response =
+            ResumeLayer::default().layer(layer.layer(server.clone())).oneshot(get()).await;
+        response.unwrap().into_body().collect().await.unwrap_err();
+        assert_eq!((server.sent() - 1, server.elapsed().as_secs()), (sent, seconds));
     }
 }
 
@@ -318,5 +323,5 @@ async fn random_cuts_and_answers_give_the_exact_file_or_an_error() {
         assert!(read.clean_end || !honest, "seed {seed}");
         whole += usize::from(read.clean_end && !honest);
     }
-    assert!(whole > 100, "faulty servers are survived too");
+    assert!(whole as u64 > cases(3000).end / 30, "faulty servers are survived too");
 }

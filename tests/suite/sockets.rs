@@ -84,7 +84,7 @@ async fn a_dns_failure_is_unprocessed_and_transient() {
     let client = unprocessed().layer(Client::builder(TokioExecutor::new()).build(connector));
     assert_eq!(
         client.send(post()).await.unwrap_err().to_string(),
-        "gave up after 4 attempts: failed to lookup address"
+        "gave up after 4 attempts: the host's name could not be resolved"
     );
 }
 
@@ -170,7 +170,7 @@ async fn a_cut_tls_handshake_is_retried_and_a_bad_certificate_is_not() {
     );
     assert_eq!(
         send(None, "ftp").await.unwrap_err().to_string(),
-        "gave up after 1 attempt: unsupported scheme ftp"
+        "gave up after 1 attempt: unsupported scheme"
     );
 }
 
@@ -272,4 +272,20 @@ mod http2 {
         assert!(hyper.is_canceled(), "{}", chain(&error));
         assert_eq!((error.attempts(), error.reason()), (1, StopReason::UnsafeToRepeat));
     }
+}
+
+#[tokio::test]
+async fn a_custom_connectors_error_is_not_printed() {
+    let connector = service_fn(|_| {
+        std::future::ready(Err::<hyper_util::rt::TokioIo<tokio::net::TcpStream>, _>(
+            "proxy me:secret@p refused",
+        ))
+    });
+    let error = quick()
+        .layer(Client::builder(TokioExecutor::new()).build(connector))
+        .send(get())
+        .await
+        .unwrap_err();
+    assert_eq!(error.to_string(), "gave up after 4 attempts: client error (Connect)");
+    assert!(chain(&error).ends_with("secret@p refused"));
 }

@@ -19,7 +19,6 @@ pub type Contender<'a> = Box<dyn FnMut() -> f64 + Send + 'a>;
 /// Counted like a task's waker, so that cloning it costs what it really does.
 struct Task;
 
-#[allow(clippy::manual_noop_waker)]
 impl Wake for Task {
     fn wake(self: Arc<Self>) {}
     fn wake_by_ref(self: &Arc<Self>) {}

@@ -19,6 +19,8 @@ const LINES: [(Contender, RGBColor, u32); 4] = [
     (Ours, RGBColor(0, 114, 178), 3),
 ];
 
+type Measure<'a> = &'a dyn Fn(&Run, Range<f64>) -> f64;
+
 pub fn draw(path: &str, seed: u64) -> Result<(), Box<dyn Error>> {
     let runs = LINES.map(|(contender, ..)| {
         World::poisson(RATE, SECONDS as f64, seed).run(contender, |mut hit| {
@@ -33,7 +35,7 @@ pub fn draw(path: &str, seed: u64) -> Result<(), Box<dyn Error>> {
         run.attempts.iter().filter(|at| second.contains(at)).count() as f64
     };
     let success = |run: &Run, second: Range<f64>| run.success(|call| second.contains(&call.at));
-    let panels: [(_, _, &dyn Fn(&Run, Range<f64>) -> f64); 2] = [
+    let panels: [(_, _, Measure<'_>); 2] = [
         ("Attempts a second at the server, for 200 calls a second", 1000.0, &load),
         ("Calls that succeed in the end (%), by when they start", 115.0, &success),
     ];
