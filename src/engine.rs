@@ -46,7 +46,7 @@ struct Story {
     stats: RetryStats,
     /// When the attempt in flight was sent.
     sent: Duration,
-    /// When the client last took a frame of a streamed body.
+    /// When the first attempt was sent, or the client last took a frame of a streamed body.
     moved: Duration,
     doublings: u32,
     /// The delay that the last response asked for.
@@ -62,9 +62,11 @@ impl Call {
         Self { head, limits, started: now, story: None }
     }
 
-    /// Notes that the first attempt has not been sent after all.
+    /// Notes that the first attempt has not been sent after all. A queue for readiness may be long
+    /// and healthy, so the default deadline does not run until then.
     pub(crate) fn hold_first(&mut self, config: &Config) {
-        self.story(config).stats.attempts = 0;
+        let story = self.story(config);
+        (story.stats.attempts, story.moved) = (0, Duration::MAX);
     }
 
     fn story(&mut self, config: &Config) -> &mut Story {
@@ -314,6 +316,7 @@ impl Call {
         let sent = now - self.started;
         let story = self.story(config);
         story.sent = sent;
+        story.moved = story.moved.min(sent);
         story.stats.attempts += 1;
         if let Some(hook) = &config.on_request {
             hook(&RequestHead::of(request), story.stats.attempts);

@@ -50,7 +50,8 @@ impl<S, P> Retry<S, P> {
 
     /// Waits until the inner service is ready, then sends the request.
     ///
-    /// Nothing happens until the future is polled. The deadline covers the wait for readiness.
+    /// Nothing happens until the future is polled. A deadline that you set covers the wait for
+    /// readiness too; the default one starts after it.
     #[inline]
     pub fn send<B, R>(&self, request: Request<B>) -> SendFuture<S, S::Future, B, R, P>
     where

@@ -52,6 +52,18 @@ async fn retries_pass_through_a_buffer_and_a_rate_limit() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_long_queue_for_the_first_attempt_does_not_use_up_the_default_deadline() {
+    let script = vec![status(200).after(secs(5)); 100].into_iter().chain([hang()]);
+    let client = ServiceBuilder::new()
+        .layer(steady().attempt_timeout(None))
+        .concurrency_limit(1)
+        .service(mock(script));
+    let mut results = join_all((0..101).map(|_| client.send(get()))).await;
+    assert_eq!(results.pop().unwrap().unwrap_err().stats().elapsed(), secs(500 + 120));
+    assert!(results.iter().all(Result::is_ok));
+}
+
+#[tokio::test(start_paused = true)]
 async fn shed_load_is_not_retried() {
     let server = mock([status(200).after(secs(1))]);
     let client =
