@@ -239,3 +239,24 @@ impl fmt::Debug for Budget {
             .finish()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_failing_hosts_successes_take_the_lock() {
+        let (budget, failing) = (Budget::default(), Host::unique());
+        let healthy = std::iter::repeat_with(Host::unique)
+            .find(|host| host.slot(SLOTS) != failing.slot(SLOTS))
+            .unwrap();
+        let claim = budget.claim(failing);
+        assert_eq!(budget.shared.slot(failing).load(Relaxed), 1);
+        // `earn` would deadlock if it took the lock.
+        let locked = hosts::lock(&budget.shared.buckets);
+        budget.earn(|| healthy);
+        drop((locked, claim));
+        assert_eq!(budget.shared.slot(failing).load(Relaxed), 0);
+        budget.earn(|| unreachable!("with no failing host, none is even hashed"));
+    }
+}

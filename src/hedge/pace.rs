@@ -72,3 +72,21 @@ impl Pace {
         *delay = (*delay * (step * error).exp()).clamp(DELAY_RANGE.0, DELAY_RANGE.1);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn steps_start_large_and_settle() {
+        let rules = Rules { percentile: 0.95, max_extra_load: 0.1, fixed_delay: None };
+        let mut pace = Pace { delay: Some(1.0), ..Pace::default() };
+        let steps = (0..1500).map(|_| {
+            pace.delay = Some(1.0);
+            pace.late(&rules);
+            (pace.delay.unwrap().ln() / 0.95 * 1000.0).round()
+        });
+        let steps: Vec<_> = steps.collect();
+        assert_eq!([steps[0], steps[399], steps[1499]], [200.0, 50.0, 20.0]);
+    }
+}

@@ -242,3 +242,16 @@ async fn a_failure_that_the_old_attempt_reads_still_ends_the_call_at_once() {
         (StopReason::BodyFailed, 2, ms(2300))
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_factory_of_bodies_in_memory_is_checked_before_sending() {
+    for (second, sent) in [(2, 1), (3, 2), (4, 1)] {
+        let lengths = Mutex::new(vec![second, 3]);
+        let factory = BodyFactory::new(move || {
+            std::future::ready(Ok(Full::new(pattern(lengths.lock().unwrap().pop().unwrap()))))
+        });
+        let server = mock([status(503), status(200)]);
+        _ = server.via(steady(), factory.request(Request::put("/")).await.unwrap()).await;
+        assert_eq!(server.sent(), sent);
+    }
+}

@@ -140,3 +140,24 @@ async fn timeouts_from_below_are_timeouts() {
         assert_eq!(error.to_string(), "gave up after 4 attempts: timed out");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_error_stays_an_error_whatever_the_policy_says() {
+    struct Optimist;
+    impl Policy for Optimist {
+        fn classify(&self, _: &Attempt<'_>) -> Verdict {
+            Verdict::Success
+        }
+    }
+    let error = mock([reset()]).via(RetryLayer::new(Optimist), get()).await.unwrap_err();
+    assert_eq!((error.attempts(), error.reason()), (1, StopReason::Permanent));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_hint_is_that_of_the_last_response() {
+    let server = mock([status(429).header("retry-after", "1"), reset(), status(503)]);
+    let error = server.via(steady().retries(2), get()).await.unwrap_err();
+    let statuses: Vec<_> =
+        error.stats().history().iter().map(|a| a.status().map(u16::from)).collect();
+    assert_eq!((error.retry_after(), statuses), (None, vec![Some(429), None, Some(503)]));
+}

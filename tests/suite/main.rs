@@ -12,6 +12,7 @@ mod classify;
 mod errors;
 #[cfg(feature = "grpc")]
 mod grpc;
+mod handover;
 mod hedge;
 mod hints;
 mod hooks;

@@ -151,7 +151,9 @@ async fn our_own_bodys_failure_is_the_cause_and_is_never_retried() {
         let error =
             layer.layer(client(version)).send(server.request(method, own_type)).await.unwrap_err();
         assert_eq!((error.attempts(), error.reason()), (1, StopReason::BodyFailed));
-        assert!(chain(&error).ends_with(&std::fmt::Error.to_string()), "{}", chain(&error));
+        let root = std::iter::successors(error.source(), |&error| error.source()).last().unwrap();
+        assert_eq!(root.to_string(), std::fmt::Error.to_string());
+        assert_eq!(root.is::<std::fmt::Error>(), version == Http::One);
     }
 }
 
