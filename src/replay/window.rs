@@ -51,3 +51,21 @@ impl Window {
         Bytes::copy_from_slice(&rest[..rest.len().min(FRAME)])
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_slides_without_growing() {
+        let (mut window, all) = (Window::default(), Vec::from_iter(0..=255));
+        window.start(Bytes::copy_from_slice(&all[..4]));
+        for end in (8..=256).step_by(4) {
+            window.push(&all[end - 4..end], 7, 7);
+            let head = window.read(7);
+            let tail = if head.len() < 7 { window.read(7 - head.len()) } else { Bytes::new() };
+            assert_eq!([head, tail].concat(), all[end - 7..end]);
+            assert_eq!(window.copied.capacity(), 7);
+        }
+    }
+}
