@@ -1,6 +1,8 @@
 //! [`RetryLayer`] as a reqwest middleware.
 
-use futures_util::lock::Mutex;
+use std::sync::Arc;
+
+use futures_util::{TryFutureExt, future::BoxFuture, lock::Mutex};
 use http::{Extensions, Request};
 use reqwest::{Body, Response, Url};
 use reqwest_middleware::{Error, Middleware, Next};
@@ -34,14 +36,15 @@ impl<P> RetryLayer<P> {
 
 /// Pass [`RetryOptions`] with `with_extension`, and get the error back with [`RetryError::find`].
 /// A request's own `timeout` becomes its attempt timeout.
-#[async_trait::async_trait]
 impl<P: Policy + Send + Sync + 'static> Middleware for RetryLayer<P> {
-    async fn handle(
-        &self,
+    // As `async_trait` would write it, but boxing only the driver: an `async fn` would also hold
+    // two spare copies of the request.
+    fn handle<'layer: 'call, 'extensions: 'call, 'next: 'call, 'call>(
+        &'layer self,
         mut request: reqwest::Request,
-        extensions: &mut Extensions,
-        next: Next<'_>,
-    ) -> Result<Response, Error> {
+        extensions: &'extensions mut Extensions,
+        next: Next<'next>,
+    ) -> BoxFuture<'call, Result<Response, Error>> {
         let (config, timeout) = (&self.config, request.timeout().copied());
         let mut options = RetryOptions::of(extensions);
         options.attempt_timeout = options.attempt_timeout.or(timeout);
@@ -67,24 +70,26 @@ impl<P: Policy + Send + Sync + 'static> Middleware for RetryLayer<P> {
         );
 
         // Each attempt borrows the extensions in turn, for as long as its future lives.
-        let extensions = &Mutex::new(extensions);
-        let run = |request: reqwest::Result<reqwest::Request>| {
-            let next = next.clone();
+        let extensions = Arc::new(Mutex::new(extensions));
+        let run = move |request: reqwest::Result<reqwest::Request>| {
+            let (next, extensions) = (next.clone(), extensions.clone());
             async move {
                 let mut extensions = extensions.try_lock().expect("the attempt before was dropped");
                 next.run(request?, *extensions).await
             }
         };
-        let send = |again: Request<Body>| {
+        let first = run(Ok(request));
+        let send = move |again: Request<Body>| {
             run(again.try_into().map(|mut request: reqwest::Request| {
                 request.body_mut().take_if(|_| !has_body);
                 *request.timeout_mut() = timeout;
                 request
             }))
         };
-        Driver::start(Chain { layer: self, send }, call, resend, |_| run(Ok(request)))
-            .await
-            .map_err(Error::middleware)
+        Box::pin(
+            Driver::start(Chain { layer: self, send }, call, resend, |_| first)
+                .map_err(Error::middleware),
+        )
     }
 }
 
