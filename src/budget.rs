@@ -67,6 +67,8 @@ struct Bucket {
 struct DrySpell {
     began: Instant,
     last_refusal: Instant,
+    /// The host has had a success since the spell began.
+    answering: bool,
 }
 
 impl Default for Budget {
@@ -93,7 +95,8 @@ impl Budget {
 
     /// For how long after a host's tokens run out its calls wait for one. The default is 3 s.
     ///
-    /// This is about the longest blip that is hidden. After it, calls fail fast.
+    /// This is about the longest blip that is hidden. After it, or a third later if the host is
+    /// answering again, calls fail fast.
     #[must_use]
     pub fn patience(mut self, patience: Duration) -> Self {
         self.patience = patience;
@@ -106,7 +109,10 @@ impl Budget {
         if self.shared.entries.load(Relaxed) > 0 {
             let host = host();
             if self.shared.slot(host).load(Relaxed) > 0 {
-                self.shared.update(host, |bucket| bucket.credit(1));
+                self.shared.update(host, |bucket| {
+                    bucket.credit(1);
+                    bucket.dry_spell.iter_mut().for_each(|spell| spell.answering = true);
+                });
             }
         }
     }
@@ -145,16 +151,14 @@ impl Bucket {
         self.spent = self.spent.saturating_sub(fifths);
     }
 
-    /// How long the dry spell has lasted, if there is one.
-    fn dry_for(&self, now: Instant) -> Option<Duration> {
-        self.dry_spell
-            .filter(|spell| now - spell.last_refusal < QUIET)
-            .map(|spell| now - spell.began)
-    }
-
-    fn refuse(&mut self, now: Instant) {
-        let began = now - self.dry_for(now).unwrap_or_default();
-        self.dry_spell = Some(DrySpell { began, last_refusal: now });
+    /// The dry spell, if a retry is refused now.
+    fn dry_spell(&self, now: Instant) -> DrySpell {
+        match self.dry_spell {
+            Some(spell) if now - spell.last_refusal < QUIET => {
+                DrySpell { last_refusal: now, ..spell }
+            }
+            _ => DrySpell { began: now, last_refusal: now, answering: false },
+        }
     }
 }
 
@@ -184,9 +188,12 @@ impl Claim {
     /// this is the last of the call's several retries.
     pub(crate) fn ask(&mut self, throttled: bool, last: bool, now: Instant) -> Answer {
         let Budget { ref shared, passes, patience } = self.budget;
-        let patience = if throttled { patience.max(THROTTLED_PATIENCE) } else { patience };
         shared.update(self.host, |bucket| {
-            let patient = bucket.dry_for(now).unwrap_or_default() < patience;
+            let spell = bucket.dry_spell(now);
+            // A host that is back needs a moment to serve the calls that waited for it.
+            let patience = patience.saturating_add(patience / 3 * u32::from(spell.answering));
+            let patient = now - spell.began
+                < if throttled { patience.max(THROTTLED_PATIENCE) } else { patience };
             let probe_due = bucket.probes < passes
                 && bucket.last_probe.is_none_or(|at| now - at >= PROBE_INTERVAL);
             // This call counts even if its bucket was evicted.
@@ -200,7 +207,7 @@ impl Claim {
                 (bucket.probes, bucket.last_probe) = (bucket.probes + 1, Some(now));
                 self.held = Held::Probe;
             } else {
-                bucket.refuse(now);
+                bucket.dry_spell = Some(spell);
                 return if patient { Answer::LookAgain } else { Answer::Refused };
             }
             Answer::Granted

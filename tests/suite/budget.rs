@@ -159,6 +159,14 @@ async fn calls_wait_in_the_first_seconds_of_a_dry_spell_and_then_fail_fast() {
     assert!((secs(21)..ms(22_100)).contains(&waited(status(429).header("retry-after", "1")).await));
 
     sleep(secs(2)).await;
+    let one_success = async {
+        sleep(secs(1)).await;
+        succeed(&layer, status(200), 1).await;
+    };
+    let (longer, ()) = tokio::join!(waited(status(503)), one_success);
+    assert!((ms(4300)..ms(5400)).contains(&longer), "a host that answers again gets a second more");
+
+    sleep(secs(2)).await;
     let error = mock([status(503)]).via(layer.deadline(secs(1)), to("a")).await.unwrap_err();
     assert!(error.stats().elapsed() <= secs(1), "the deadline wins");
 }

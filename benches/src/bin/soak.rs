@@ -26,13 +26,17 @@ async fn flaky(body: Body) -> Response<Body> {
     match rand::random_range(0..25) {
         0 => (StatusCode::SERVICE_UNAVAILABLE, "before reading the body").into_response(),
         1 => (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "0.2")]).into_response(),
-        2 => std::future::pending().await,
-        3 => Body::from_stream(part().chain(stream::iter([Err(io::Error::other("cut"))])))
+        2 => Body::from_stream(part().chain(stream::iter([Err(io::Error::other("cut"))])))
             .into_response(),
-        4 => Body::from_stream(part().chain(stream::pending())).into_response(),
-        _ => {
+        fault => {
+            // A server that stalls with a body unread never sees the client close, and leaks itself.
+            let echo = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
             sleep(ms(rand::random_range(10..100))).await;
-            axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default().into_response()
+            match fault {
+                3 => std::future::pending().await,
+                4 => Body::from_stream(part().chain(stream::pending())).into_response(),
+                _ => echo.into_response(),
+            }
         }
     }
 }

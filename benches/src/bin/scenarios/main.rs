@@ -127,7 +127,7 @@ fn range(runs: &[Vec<f64>]) -> String {
 
 fn main() {
     let first: u64 =
-        std::env::args().nth(1).map_or(1000, |seed| seed.parse().expect("the seed is a number"));
+        std::env::args().nth(1).map_or(2000, |seed| seed.parse().expect("the seed is a number"));
     let runs = |scenario: &Scenario, who| {
         (first..first + SEEDS).map(|seed| scenario(who, seed)).collect::<Vec<_>>()
     };
