@@ -34,7 +34,8 @@ impl<P> RetryLayer<P> {
     }
 }
 
-/// Pass [`RetryOptions`] with `with_extension`, and get the error back with [`RetryError::find`].
+/// Pass [`RetryOptions`] with `with_extension`, and get the error back with
+/// [`RetryError::find`](crate::RetryError::find).
 /// A request's own `timeout` becomes its attempt timeout.
 impl<P: Policy + Send + Sync + 'static> Middleware for RetryLayer<P> {
     // As `async_trait` would write it, but boxing only the driver: an `async fn` would also hold
