@@ -55,3 +55,17 @@ pub fn serve(app: Router) -> String {
 pub fn table(title: &str, columns: &[&str]) {
     println!("\n{title}\n\n| {} |\n|{}", columns.join(" | "), "---|".repeat(columns.len()));
 }
+
+/// The policy that lets `tower::hedge` hedge every request.
+#[derive(Clone)]
+pub struct AlwaysHedge;
+
+impl<R: Clone> tower::hedge::Policy<R> for AlwaysHedge {
+    fn clone_request(&self, request: &R) -> Option<R> {
+        Some(request.clone())
+    }
+
+    fn can_retry(&self, _: &R) -> bool {
+        true
+    }
+}

@@ -11,7 +11,7 @@ use std::{
 
 use axum::body::Body;
 use backon::{ExponentialBuilder, Retryable};
-use benches::{ms, table};
+use benches::{AlwaysHedge, ms, table};
 use bytes::Bytes;
 use futures_util::stream;
 use http::{Extensions, Request, Response, StatusCode};
@@ -252,19 +252,6 @@ fn operation() {
             backon,
         ],
     );
-}
-
-#[derive(Clone)]
-struct AlwaysHedge;
-
-impl tower::hedge::Policy<Req> for AlwaysHedge {
-    fn clone_request(&self, request: &Req) -> Option<Req> {
-        Some(request.clone())
-    }
-
-    fn can_retry(&self, _: &Req) -> bool {
-        true
-    }
 }
 
 fn hedge() {

@@ -6,8 +6,8 @@ mod world;
 
 use std::sync::{Arc, Mutex};
 
-use benches::{quantile, secs, table};
-use contenders::{ALL, Client, Contender, Req};
+use benches::{AlwaysHedge, quantile, secs, table};
+use contenders::{ALL, Client, Contender};
 use rand::RngExt;
 use rand_distr::LogNormal;
 use tower::{Layer, ServiceExt, service_fn};
@@ -202,19 +202,6 @@ fn main() {
 
     hedging(first);
     plot::draw(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/faults.svg"), first).unwrap();
-}
-
-#[derive(Clone)]
-struct AlwaysHedge;
-
-impl tower::hedge::Policy<Req> for AlwaysHedge {
-    fn clone_request(&self, request: &Req) -> Option<Req> {
-        Some(request.clone())
-    }
-
-    fn can_retry(&self, _: &Req) -> bool {
-        true
-    }
 }
 
 fn hedging(first: u64) {
