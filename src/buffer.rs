@@ -12,7 +12,9 @@ use http_body::{Body, Frame, SizeHint};
 use http_body_util::BodyExt;
 use tower::{BoxError, Layer, Service};
 
-use crate::{attempt::WholeBody, config::BoxFuture, error::Problem, replay::ReplayBody};
+use crate::{
+    call::config::BoxFuture, error::Problem, policy::attempt::WholeBody, replay::ReplayBody,
+};
 
 /// Reads each response's whole body before returning it. Put it below a
 /// [`RetryLayer`](crate::RetryLayer), for API calls.

@@ -7,7 +7,7 @@ use http::{Response, StatusCode};
 use tower::BoxError;
 
 use crate::{
-    cause,
+    policy::cause,
     stats::{RetryStats, StopReason},
 };
 

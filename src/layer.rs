@@ -10,14 +10,14 @@ use http::request::Parts;
 use tower::{BoxError, Layer};
 
 use crate::{
-    attempt::Attempt,
-    backoff::{Jitter, RetryAfter},
-    budget::Budget,
-    config::Config,
-    head::RequestHead,
-    hosts::Host,
+    call::config::Config,
+    clients::tower::{Retry, Shared},
+    host::budget::Budget,
+    host::table::Host,
+    policy::attempt::Attempt,
+    policy::backoff::{Jitter, RetryAfter},
     policy::{DefaultPolicy, Policy, UnsafeMethods},
-    service::{Retry, Shared},
+    replay::head::RequestHead,
     stats::RetryStats,
 };
 

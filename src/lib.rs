@@ -38,56 +38,38 @@
 //! | `reqwest` | | [`RetryLayer`] as a `reqwest_middleware::Middleware` |
 //! | `grpc` | | `RetryLayer::grpc()`, for tonic |
 
-mod attempt;
-mod backoff;
-mod budget;
 mod buffer;
-mod cause;
-mod config;
-mod drain;
-mod driver;
-mod engine;
+mod call;
+mod clients;
 mod error;
-mod failure;
-#[cfg(feature = "grpc")]
-mod grpc;
-mod head;
 mod hedge;
-mod hosts;
+mod host;
 mod layer;
-mod operation;
-mod options;
 mod policy;
 mod replay;
-#[cfg(feature = "reqwest")]
-mod reqwest;
 mod resume;
-mod retry_after;
-mod service;
+mod settings;
 mod stats;
-mod timer;
-#[cfg(feature = "tracing")]
-mod trace;
-mod transport;
+mod time;
 
 #[cfg(feature = "grpc")]
-pub use crate::grpc::Grpc;
+pub use crate::clients::grpc::Grpc;
 pub use crate::{
-    attempt::{Attempt, ResponseHead},
-    backoff::{Jitter, RetryAfter},
-    budget::Budget,
     buffer::{BufferResponse, BufferResponseLayer, BufferedBody},
+    clients::operation::{OperationError, Retrier},
+    clients::tower::{ResponseFuture, Retry, SendFuture},
     error::RetryError,
-    head::RequestHead,
     hedge::{Hedge, HedgeLayer, Hedged},
+    host::budget::Budget,
     layer::RetryLayer,
-    operation::{OperationError, Retrier},
-    options::RetryOptions,
+    policy::attempt::{Attempt, ResponseHead},
+    policy::backoff::{Jitter, RetryAfter},
+    policy::hints::parse_retry_after,
     policy::{DefaultPolicy, Policy, UnsafeMethods, Verdict},
+    replay::head::RequestHead,
     replay::{BodyFactory, Recorded, Replay, ReplayBody, Replayable},
     resume::{Resume, ResumeBody, ResumeLayer},
-    retry_after::parse_retry_after,
-    service::{ResponseFuture, Retry, SendFuture},
+    settings::RetryOptions,
     stats::{AttemptRecord, RetryStats, StopReason},
 };
 

@@ -19,12 +19,12 @@ use self::{
     race::Race,
 };
 use crate::{
-    config::{BoxFuture, Predicate},
-    head::RequestHead,
-    hosts::{Host, Hosts},
-    options::RetryOptions,
+    call::config::{BoxFuture, Predicate},
+    host::table::{Host, Hosts},
     policy::{DefaultPolicy, Policy},
+    replay::head::RequestHead,
     replay::{self, BodyFactory, Replayable, Resend},
+    settings::RetryOptions,
 };
 
 /// Sends a second copy of a request that is slower than usual for its host, and takes the first

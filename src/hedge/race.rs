@@ -9,11 +9,11 @@ use tower::{BoxError, Service, ServiceExt};
 
 use super::{Hedged, Shared, pace::Pace};
 use crate::{
-    attempt::{Attempt, Outcome, ResponseHead, Setting},
-    head::RequestHead,
-    hosts::{self, Host},
+    host::table::{self, Host},
+    policy::attempt::{Attempt, Outcome, ResponseHead, Setting},
+    replay::head::RequestHead,
     replay::{Replayable, Resend},
-    timer::Timer,
+    time::Timer,
 };
 
 pub(super) struct Race<B> {
@@ -105,7 +105,7 @@ impl<B: Replayable> Race<B> {
     }
 
     fn pace<T>(&self, change: impl FnOnce(&mut Pace) -> T) -> T {
-        change(hosts::lock(&self.shared.paces).entry(self.host, drop))
+        change(table::lock(&self.shared.paces).entry(self.host, drop))
     }
 
     fn worth<R>(&self, result: &Result<Response<R>, BoxError>) -> Worth {

@@ -3,7 +3,7 @@
 use http::StatusCode;
 
 use super::{Policy, Verdict};
-use crate::{attempt::Attempt, cause};
+use crate::{policy::attempt::Attempt, policy::cause};
 
 /// Retries 408, 429, every 5xx but 501, timeouts and transport errors.
 ///

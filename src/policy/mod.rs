@@ -1,6 +1,10 @@
 //! Whether an attempt failed. Whether it is safe to repeat is decided apart, in `safety`.
 
+pub(crate) mod attempt;
+pub(crate) mod backoff;
+pub(crate) mod cause;
 mod default;
+pub(crate) mod hints;
 pub(crate) mod safety;
 
 use std::time::Duration;
@@ -9,8 +13,8 @@ use tower::BoxError;
 
 pub use self::{default::DefaultPolicy, safety::UnsafeMethods};
 use crate::{
-    attempt::Attempt,
-    head::RequestHead,
+    policy::attempt::Attempt,
+    replay::head::RequestHead,
     replay::{Replay, Replayable},
 };
 

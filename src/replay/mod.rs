@@ -5,6 +5,7 @@
 
 mod bodies;
 mod factory;
+pub(crate) mod head;
 mod recorded;
 mod resend;
 mod tape;

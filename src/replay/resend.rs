@@ -15,11 +15,11 @@ use super::{
     tape::{self, BodyFailure, Tape, length_changed},
 };
 use crate::{
-    config::{BoxFuture, Config},
-    engine::Call,
+    call::config::{BoxFuture, Config},
+    call::engine::Call,
     error::Problem,
-    head::RequestHead,
     policy::Policy,
+    replay::head::RequestHead,
     stats::StopReason,
 };
 

@@ -17,7 +17,7 @@ use tokio::time::Instant;
 use tower::BoxError;
 
 use super::{recorded::Shape, window::Window};
-use crate::{attempt::Outcome, cause, error::Problem, stats::StopReason};
+use crate::{error::Problem, policy::attempt::Outcome, policy::cause, stats::StopReason};
 
 pub(super) struct Tape<B> {
     source: B,

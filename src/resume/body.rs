@@ -16,7 +16,7 @@ use super::{
     range::Span,
     source::{Part, Source},
 };
-use crate::{config::BoxFuture, error::Problem, timer::Timer};
+use crate::{call::config::BoxFuture, error::Problem, time::Timer};
 
 /// A response body that goes on from where it was cut. [`ResumeLayer`](crate::ResumeLayer) makes it.
 ///

@@ -22,10 +22,10 @@ use self::{
     source::Source,
 };
 use crate::{
-    cause::DynError,
-    head::RequestHead,
-    options::RetryOptions,
+    policy::cause::DynError,
+    replay::head::RequestHead,
     replay::{Replayable, Resend},
+    settings::RetryOptions,
 };
 
 type OnResume = dyn Fn(u64, &DynError) + Send + Sync;

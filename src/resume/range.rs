@@ -10,7 +10,7 @@ use http::{
     },
 };
 
-use crate::retry_after::date;
+use crate::policy::hints::date;
 
 /// The bytes of a file that a response holds.
 #[derive(Clone, Debug, PartialEq)]

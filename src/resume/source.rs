@@ -19,17 +19,17 @@ use super::{
     range::{Span, Version},
 };
 use crate::{
-    attempt::{Attempt, Outcome, ResponseHead, Setting},
-    backoff::Backoff,
-    cause::DynError,
-    config::BoxFuture,
+    call::config::BoxFuture,
     error::{Problem, RetryError},
-    head::RequestHead,
-    options::Timed,
+    policy::attempt::{Attempt, Outcome, ResponseHead, Setting},
+    policy::backoff::Backoff,
+    policy::cause::DynError,
     policy::{DefaultPolicy, Policy, Verdict},
+    replay::head::RequestHead,
     replay::{Replayable, Resend},
+    settings::Timed,
     stats::{RetryStats, StopReason},
-    timer::Timer,
+    time::Timer,
 };
 
 /// This many tries in a row without a new byte end the download.

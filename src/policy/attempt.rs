@@ -12,9 +12,9 @@ use http::{Extensions, HeaderMap, Response, StatusCode, Version};
 use tower::timeout::error::Elapsed;
 
 use crate::{
-    cause::{self, Cause, DynError},
-    head::RequestHead,
-    retry_after::parse_retry_after,
+    policy::cause::{self, Cause, DynError},
+    policy::hints::parse_retry_after,
+    replay::head::RequestHead,
 };
 
 /// A finished attempt: the request's head, and the response's head or the error.

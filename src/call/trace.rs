@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{attempt::Attempt, stats::RetryStats};
+use crate::{policy::attempt::Attempt, stats::RetryStats};
 
 pub(crate) fn retrying(attempt: &Attempt<'_>, delay: Duration) {
     tracing::info!(

@@ -13,13 +13,13 @@ use rand::{SeedableRng, rngs::SmallRng};
 use tower::BoxError;
 
 use crate::{
-    attempt::{Attempt, Setting},
-    backoff::Backoff,
-    budget::Budget,
-    head::RequestHead,
-    hosts::Host,
-    options::RetryOptions,
+    host::budget::Budget,
+    host::table::Host,
+    policy::attempt::{Attempt, Setting},
+    policy::backoff::Backoff,
     policy::safety::{Repeat, Safety},
+    replay::head::RequestHead,
+    settings::RetryOptions,
     stats::RetryStats,
 };
 

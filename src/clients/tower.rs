@@ -15,15 +15,15 @@ use tokio::time::Instant;
 use tower::{BoxError, Service};
 
 use crate::{
-    config::Config,
-    driver::Driver,
-    engine::Call,
+    call::config::Config,
+    call::driver::Driver,
+    call::engine::Call,
+    call::transport::Transport,
     error::RetryError,
-    head::RequestHead,
-    options::{RetryOptions, Timed},
     policy::{DefaultPolicy, Policy},
+    replay::head::RequestHead,
     replay::{Replayable, Resend},
-    transport::Transport,
+    settings::{RetryOptions, Timed},
 };
 
 /// An HTTP client that retries. [`RetryLayer`](crate::RetryLayer) makes it.

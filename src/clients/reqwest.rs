@@ -10,17 +10,17 @@ use tokio::time::Instant;
 use tower::BoxError;
 
 use crate::{
-    attempt::{Outcome, ResponseHead},
-    config::Config,
-    driver::Driver,
-    engine::Call,
-    head::RequestHead,
+    call::config::Config,
+    call::driver::Driver,
+    call::engine::Call,
+    call::transport::{Reply, Transport},
     layer::RetryLayer,
-    options::RetryOptions,
     policy::Policy,
+    policy::attempt::{Outcome, ResponseHead},
     replay::Resend,
+    replay::head::RequestHead,
+    settings::RetryOptions,
     stats::RetryStats,
-    transport::{Reply, Transport},
 };
 
 impl<P> RetryLayer<P> {

@@ -9,7 +9,7 @@ use http::{
     Extensions, HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, Version, request::Parts,
 };
 
-use crate::hosts::Origin;
+use crate::host::table::Origin;
 
 /// Past this size, sharing the headers is cheaper than copying them.
 const MAX_PACKED: usize = 4096;

@@ -12,17 +12,17 @@ use tokio::time::Instant;
 use tower::BoxError;
 
 use crate::{
-    attempt::Outcome,
-    config::BoxFuture,
-    drain::LAST_DRAIN,
-    engine::{Call, Step},
+    call::config::BoxFuture,
+    call::drain::LAST_DRAIN,
+    call::engine::{Call, Step},
+    call::failure::{Failure, Fault},
+    call::transport::{Reply, Transport},
     error::{Details, Problem, RetryError},
-    failure::{Failure, Fault},
     policy::Verdict,
+    policy::attempt::Outcome,
     replay::Resend,
     stats::StopReason,
-    timer::Timer,
-    transport::{Reply, Transport},
+    time::Timer,
 };
 
 pin_project! {

@@ -6,7 +6,7 @@ use http::HeaderMap;
 use tonic::{Code, Status};
 
 use crate::{
-    attempt::Attempt,
+    policy::attempt::Attempt,
     policy::{DefaultPolicy, Policy, Verdict},
 };
 

@@ -9,9 +9,9 @@ use http_body::Body;
 use tower::{BoxError, timeout::error::Elapsed};
 
 use crate::{
-    attempt::{Outcome, ResponseHead},
-    drain::Drain,
-    transport::Reply,
+    call::drain::Drain,
+    call::transport::Reply,
+    policy::attempt::{Outcome, ResponseHead},
 };
 
 /// An attempt that got no response.

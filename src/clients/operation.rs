@@ -9,19 +9,19 @@ use tokio::time::Instant;
 use tower::{BoxError, Layer};
 
 use crate::{
-    attempt::{Attempt, Outcome},
-    config::Config,
-    driver::Driver,
-    engine::Call,
+    call::config::Config,
+    call::driver::Driver,
+    call::engine::Call,
+    call::transport::{Reply, Transport},
+    clients::tower::Shared,
     error::RetryError,
-    head::RequestHead,
     layer::RetryLayer,
-    options::RetryOptions,
+    policy::attempt::{Attempt, Outcome},
     policy::{DefaultPolicy, Policy, Verdict, safety::Repeat},
     replay::Resend,
-    service::Shared,
+    replay::head::RequestHead,
+    settings::RetryOptions,
     stats::{RetryStats, StopReason},
-    transport::{Reply, Transport},
 };
 
 /// Retries async operations that are not HTTP requests, with a [`RetryLayer`]'s timeouts, backoff,

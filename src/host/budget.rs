@@ -11,7 +11,7 @@ use std::{
 
 use tokio::time::Instant;
 
-use crate::hosts::{self, Host, Hosts};
+use crate::host::table::{self, Host, Hosts};
 
 /// Tokens are counted in fifths, since a success earns a fifth of one.
 const TOKEN: u32 = 5;
@@ -131,7 +131,7 @@ impl Shared {
 
     fn update<T>(&self, host: Host, change: impl FnOnce(&mut Bucket) -> T) -> T {
         let forget = |host| _ = self.slot(host).fetch_sub(1, Relaxed);
-        let mut buckets = hosts::lock(&self.buckets);
+        let mut buckets = table::lock(&self.buckets);
         if !buckets.contains(host) {
             self.slot(host).fetch_add(1, Relaxed);
         }
@@ -260,7 +260,7 @@ mod tests {
         let claim = budget.claim(failing);
         assert_eq!(budget.shared.slot(failing).load(Relaxed), 1);
         // `earn` would deadlock if it took the lock.
-        let locked = hosts::lock(&budget.shared.buckets);
+        let locked = table::lock(&budget.shared.buckets);
         budget.earn(|| healthy);
         drop((locked, claim));
         assert_eq!(budget.shared.slot(failing).load(Relaxed), 0);

@@ -11,12 +11,12 @@ use tokio::time::Instant;
 use tower::BoxError;
 
 use crate::{
-    attempt::{Attempt, Outcome},
-    backoff::up_to,
-    budget::{Answer, Claim, LOOK_AGAIN},
-    config::{Config, Limits},
-    head::RequestHead,
+    call::config::{Config, Limits},
+    host::budget::{Answer, Claim, LOOK_AGAIN},
+    policy::attempt::{Attempt, Outcome},
+    policy::backoff::up_to,
     policy::{Policy, Verdict},
+    replay::head::RequestHead,
     stats::{AttemptRecord, RetryStats, StopReason},
 };
 
@@ -283,7 +283,7 @@ impl Call {
         }
         let attempt = self.attempt(config, outcome);
         #[cfg(feature = "tracing")]
-        crate::trace::retrying(&attempt, delay);
+        crate::call::trace::retrying(&attempt, delay);
         if let Some(hook) = &config.on_retry {
             hook(&attempt, delay);
         }
@@ -343,7 +343,7 @@ impl Call {
     pub(crate) fn report(&self, config: &Config, outcome: Outcome<'_>, stats: &RetryStats) {
         let attempt = self.attempt(config, outcome);
         #[cfg(feature = "tracing")]
-        crate::trace::gave_up(&attempt, stats);
+        crate::call::trace::gave_up(&attempt, stats);
         if let Some(hook) = &config.on_give_up {
             hook(&attempt, stats);
         }

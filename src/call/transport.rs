@@ -7,9 +7,9 @@ use http_body::Body;
 use tower::BoxError;
 
 use crate::{
-    attempt::{Outcome, ResponseHead},
-    config::Config,
+    call::config::Config,
     policy::Policy,
+    policy::attempt::{Outcome, ResponseHead},
     replay::Replayable,
     stats::RetryStats,
 };

@@ -18,17 +18,17 @@ use tower::{BoxError, Service, timeout::error::Elapsed};
 
 use self::policy::Codes;
 use crate::{
-    backoff::RetryAfter,
-    cause,
-    config::Config,
-    driver::Driver,
+    call::config::Config,
+    call::driver::Driver,
+    call::transport::Transport,
+    clients::tower::{Retry, open},
     error::RetryError,
     layer::RetryLayer,
-    options::RetryOptions,
+    policy::backoff::RetryAfter,
+    policy::cause,
     policy::{Policy, UnsafeMethods},
-    service::{Retry, open},
+    settings::RetryOptions,
     stats::StopReason,
-    transport::Transport,
 };
 
 const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");

@@ -1,0 +1,4 @@
+//! The state that calls share.
+
+pub(crate) mod budget;
+pub(crate) mod table;
