@@ -3,18 +3,28 @@
 use std::{
     fmt,
     pin::{Pin, pin},
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use http::{HeaderMap, Method, Request, Response, StatusCode};
 use http_body::{Body, Frame, SizeHint};
-use http_body_util::BodyExt;
 use tower::{BoxError, Layer, Service};
 
 use crate::{
-    call::config::BoxFuture, error::Problem, policy::attempt::WholeBody, replay::ReplayBody,
+    call::neighbours::response_moved,
+    error::{BoxFuture, Explained},
+    policy::{WholeBody, explain},
+    replay::ReplayBody,
+    time::{Time, Timer},
 };
+
+const DEFAULT_LIMIT: usize = 16 * 1024 * 1024;
+/// A failure's head says what matters, so its body is not waited for through a longer silence.
+const FAILURE_SILENCE: Duration = Duration::from_secs(5);
+/// A body that is always ready must not keep the timeouts from firing.
+const FRAMES_PER_POLL: usize = 128;
 
 /// Reads each response's whole body before returning it. Put it below a
 /// [`RetryLayer`](crate::RetryLayer), for API calls.
@@ -22,6 +32,9 @@ use crate::{
 /// A body that is cut or stalls is then a failed attempt, which the timeouts cover, and a policy
 /// can read the body with [`ResponseHead::body`](crate::ResponseHead::body). Trailers and
 /// extensions are kept, and upgrades pass through. Do not use it for endless or very large bodies.
+///
+/// If the status is not 2xx, the head decides: a body that is cut, too long or silent for 5 s is
+/// passed on as it is, with what was read in front.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct BufferResponseLayer {
@@ -30,7 +43,7 @@ pub struct BufferResponseLayer {
 
 impl Default for BufferResponseLayer {
     fn default() -> Self {
-        Self { limit: 16 * 1024 * 1024 }
+        Self { limit: DEFAULT_LIMIT }
     }
 }
 
@@ -41,21 +54,72 @@ impl BufferResponseLayer {
         self.limit = bytes;
         self
     }
+
+    /// Reads the response to a request with this `method`.
+    #[inline]
+    pub(crate) async fn read<R>(
+        self,
+        method: &Method,
+        response: Response<R>,
+    ) -> Result<Response<BufferedBody>, BoxError>
+    where
+        R: Body<Error: Into<BoxError>> + Send + 'static,
+    {
+        let (mut head, body) = response.into_parts();
+        let status = head.status;
+        if status == StatusCode::SWITCHING_PROTOCOLS
+            || method == Method::CONNECT && status.is_success()
+        {
+            let rest = Some(Rest::Live(ReplayBody::new(body)));
+            return Ok(Response::from_parts(
+                head,
+                BufferedBody { rest, ..BufferedBody::default() },
+            ));
+        }
+        // On HTTP/2 their size hint is that of the body which they stand for.
+        let is_bodiless = method == Method::HEAD || matches!(status.as_u16(), 204 | 304);
+        let declared = if is_bodiless { 0 } else { body.size_hint().lower() };
+        let mut reader = Reader { limit: self.limit, declared, ..Reader::default() };
+        let rest = if status.is_success() {
+            let mut body = pin!(body);
+            match std::future::poll_fn(|cx| reader.poll(body.as_mut(), cx)).await {
+                Ok(()) => None,
+                Err(Some(error)) => return Err(explain("the response body failed", error)),
+                Err(None) => {
+                    let limit = self.limit;
+                    return Err(Explained::permanent(format!(
+                        "the response body is over the buffer limit of {limit} bytes"
+                    )));
+                }
+            }
+        } else {
+            Box::pin(reader.read_failure(ReplayBody::new(body))).await
+        };
+        let data = if reader.joined.is_empty() { reader.first } else { reader.joined.freeze() };
+        if rest.is_none() {
+            head.extensions.insert(WholeBody(data.clone()));
+        }
+        Ok(Response::from_parts(head, BufferedBody { data, trailers: reader.trailers, rest }))
+    }
 }
 
 impl<S> Layer<S> for BufferResponseLayer {
     type Service = BufferResponse<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        BufferResponse { inner, limit: self.limit }
+        BufferResponse { inner, layer: *self }
     }
 }
 
 /// The service that [`BufferResponseLayer`] makes.
 #[derive(Clone, Debug)]
 pub struct BufferResponse<S> {
-    inner: S,
-    limit: usize,
+    pub(crate) inner: S,
+    pub(crate) layer: BufferResponseLayer,
+}
+
+impl<S> BufferResponse<S> {
+    inner_accessors!();
 }
 
 impl<S, B, R> Service<Request<B>> for BufferResponse<S>
@@ -72,66 +136,89 @@ where
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (limit, connect) = (self.limit, request.method() == Method::CONNECT);
+        let (layer, method) = (self.layer, request.method().clone());
         let response = self.inner.call(request);
         Box::pin(async move {
-            let (mut head, body) = response.await.map_err(Into::into)?.into_parts();
-            let body = if head.status == StatusCode::SWITCHING_PROTOCOLS
-                || connect && head.status.is_success()
-            {
-                BufferedBody { tunnel: Some(ReplayBody::new(body)), ..BufferedBody::default() }
-            } else {
-                let body = read(body, limit).await?;
-                head.extensions.insert(WholeBody(body.data.clone()));
-                body
-            };
-            Ok(Response::from_parts(head, body))
+            let response = response.await.map_err(Into::into)?;
+            layer.read(&method, response).await
         })
     }
 }
 
-async fn read(
-    body: impl Body<Error: Into<BoxError>>,
+#[derive(Default)]
+struct Reader {
     limit: usize,
-) -> Result<BufferedBody, Problem> {
-    let too_large = || {
-        Problem::permanent(format!("the response body is over the buffer limit of {limit} bytes"))
-    };
-    let declared = usize::try_from(body.size_hint().lower())
-        .ok()
-        .filter(|&n| n <= limit)
-        .ok_or_else(too_large)?;
-    let (mut body, mut buffered, mut joined) =
-        (pin!(body), BufferedBody::default(), BytesMut::new());
-    loop {
-        // A body that is always ready must not keep the timeouts from firing.
-        tokio::task::coop::consume_budget().await;
-        let Some(frame) = body.frame().await else { break };
-        let frame =
-            frame.map_err(|error| Problem::caused_by("the response body failed", error.into()))?;
-        match frame.into_data() {
-            Ok(data) if data.remaining() > limit - joined.len() - buffered.data.len() => {
-                return Err(too_large());
+    declared: u64,
+    /// A body that arrives in one frame is not copied.
+    first: Bytes,
+    joined: BytesMut,
+    trailers: Option<Box<HeaderMap>>,
+}
+
+impl Reader {
+    fn len(&self) -> usize {
+        self.first.len() + self.joined.len()
+    }
+
+    /// Reads to the end. The error is the body's, or `None` if the body is over the limit.
+    #[inline]
+    fn poll(
+        &mut self,
+        mut body: Pin<&mut impl Body<Error: Into<BoxError>>>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), Option<BoxError>>> {
+        for _ in 0..FRAMES_PER_POLL {
+            if self.declared.max(self.len() as u64) > self.limit as u64 {
+                return Poll::Ready(Err(None));
             }
-            // A body that arrives in one frame is not copied.
-            Ok(mut data) if joined.is_empty() && buffered.data.is_empty() => {
-                buffered.data = data.copy_to_bytes(data.remaining());
+            let Some(frame) = ready!(body.as_mut().poll_frame(cx)) else {
+                return Poll::Ready(Ok(()));
+            };
+            match frame.map_err(|error| Some(error.into()))?.into_data() {
+                Ok(data) if data.has_remaining() => self.push(data),
+                Ok(_) => {}
+                Err(frame) => self.trailers = frame.into_trailers().ok().map(Box::new),
             }
-            Ok(data) => {
-                if joined.is_empty() {
-                    // A declared length is only a claim, so it gets no more than the default limit.
-                    joined.reserve(declared.min(BufferResponseLayer::default().limit));
-                    joined.put(std::mem::take(&mut buffered.data));
-                }
-                joined.put(data);
-            }
-            Err(frame) => buffered.trailers = frame.into_trailers().ok().map(Box::new),
         }
+        cx.waker().wake_by_ref();
+        Poll::Pending
     }
-    if !joined.is_empty() {
-        buffered.data = joined.freeze();
+
+    #[inline]
+    fn push(&mut self, mut data: impl Buf) {
+        response_moved();
+        if self.len() == 0 {
+            self.first = data.copy_to_bytes(data.remaining());
+            return;
+        }
+        if self.joined.is_empty() {
+            // A declared length is only a claim, so it gets no more than the default limit.
+            self.joined.reserve(self.declared.min(DEFAULT_LIMIT as u64) as usize);
+            self.joined.put(std::mem::take(&mut self.first));
+        }
+        self.joined.put(data);
     }
-    Ok(buffered)
+
+    /// Reads what it can of a failure's body, and gives what is left if that is not all.
+    async fn read_failure(&mut self, mut body: ReplayBody) -> Option<Rest> {
+        let (mut timer, mut moved) = (pin!(Timer::default()), None);
+        let read = std::future::poll_fn(|cx| {
+            let before = self.len();
+            let Poll::Ready(read) = self.poll(Pin::new(&mut body), cx) else {
+                moved.take_if(|_| self.len() != before);
+                let silent_at = *moved.get_or_insert_with(Time::now) + FAILURE_SILENCE;
+                return timer.as_mut().poll(silent_at, cx).map(|()| Err(None));
+            };
+            Poll::Ready(read)
+        });
+        Some(read.await.err()?.map_or(Rest::Live(body), |error| Rest::Failed(Some(error))))
+    }
+}
+
+/// What follows the bytes that were read.
+enum Rest {
+    Live(ReplayBody),
+    Failed(Option<BoxError>),
 }
 
 /// A response body that is already in memory.
@@ -139,12 +226,11 @@ async fn read(
 pub struct BufferedBody {
     data: Bytes,
     trailers: Option<Box<HeaderMap>>,
-    /// An upgrade's body, which is left unread.
-    tunnel: Option<ReplayBody>,
+    rest: Option<Rest>,
 }
 
 impl BufferedBody {
-    /// The body's bytes, with no need to await them.
+    /// The bytes that were read, with no need to await them. For a 2xx that is the whole body.
     pub fn into_bytes(self) -> Bytes {
         self.data
     }
@@ -158,31 +244,35 @@ impl Body for BufferedBody {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        if let Some(tunnel) = &mut self.tunnel {
-            return Pin::new(tunnel).poll_frame(cx);
-        }
-        Poll::Ready(match std::mem::take(&mut self.data) {
-            data if data.is_empty() => {
-                self.trailers.take().map(|trailers| Ok(Frame::trailers(*trailers)))
-            }
-            data => Some(Ok(Frame::data(data))),
+        let data = std::mem::take(&mut self.data);
+        Poll::Ready(match &mut self.rest {
+            _ if !data.is_empty() => Some(Ok(Frame::data(data))),
+            Some(Rest::Live(body)) => ready!(Pin::new(body).poll_frame(cx)),
+            Some(Rest::Failed(error)) => Some(Err(error
+                .take()
+                .unwrap_or_else(|| Explained::permanent("the response body failed")))),
+            None => self.trailers.take().map(|trailers| Ok(Frame::trailers(*trailers))),
         })
     }
 
     fn is_end_stream(&self) -> bool {
         self.data.is_empty()
-            && self.trailers.is_none()
-            && self.tunnel.as_ref().is_none_or(Body::is_end_stream)
+            && match &self.rest {
+                Some(rest) => matches!(rest, Rest::Live(body) if body.is_end_stream()),
+                None => self.trailers.is_none(),
+            }
     }
 
     fn size_hint(&self) -> SizeHint {
-        let mut hint = SizeHint::new();
-        match (&self.tunnel, &self.trailers) {
-            (Some(tunnel), _) => hint = tunnel.size_hint(),
+        let rest = match (&self.rest, &self.trailers) {
+            (Some(Rest::Live(body)), _) => body.size_hint(),
+            (None, None) => SizeHint::with_exact(0),
             // An exact size would make an HTTP/1.1 server that forwards this drop the trailers.
-            (_, Some(_)) => hint.set_lower(self.data.len() as u64),
-            _ => hint.set_exact(self.data.len() as u64),
-        }
+            _ => SizeHint::new(),
+        };
+        let (mut hint, len) = (SizeHint::new(), self.data.len() as u64);
+        hint.set_lower(rest.lower().saturating_add(len));
+        rest.upper().into_iter().for_each(|upper| hint.set_upper(upper.saturating_add(len)));
         hint
     }
 }

@@ -1,15 +1,15 @@
-//! The error of a call that gave up.
+//! The errors that this crate makes, and the walk through any error's sources.
 
-use std::{error::Error, fmt, time::Duration};
+use std::{error::Error, fmt, io, iter, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Response, StatusCode};
 use tower::BoxError;
 
-use crate::{
-    policy::cause,
-    stats::{RetryStats, StopReason},
-};
+use crate::stats::{RetryStats, StopReason};
+
+pub(crate) type DynError = dyn Error + 'static;
+pub(crate) type SharedError = Arc<dyn Error + Send + Sync>;
 
 /// A call that ended in an error or a timeout, or gave up on a retryable status.
 ///
@@ -28,11 +28,11 @@ pub(crate) struct Details {
 }
 
 impl RetryError {
-    /// The inner service failed before there was a call.
+    /// An error that came before there was a call.
     #[cold]
-    pub(crate) fn not_ready(source: BoxError) -> Self {
-        let mut stats = RetryStats::new(0);
-        stats.reason = StopReason::NotReady;
+    pub(crate) fn before_call(reason: StopReason, source: BoxError) -> Self {
+        let mut stats = RetryStats::new();
+        stats.reason = reason;
         let source = Some(source);
         Self(Box::new(Details {
             stats,
@@ -47,7 +47,7 @@ impl RetryError {
     /// Finds the `RetryError` in another error: a `reqwest_middleware::Error`, a `tonic::Status`,
     /// a `BoxError` (pass `&*error`) or anything else that has one among its sources.
     pub fn find<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a Self> {
-        cause::chain(error).find_map(|link| link.downcast_ref())
+        chain(error).find_map(|link| link.downcast_ref())
     }
 
     /// How many requests were sent.
@@ -84,7 +84,7 @@ impl RetryError {
         self.0.timed_out
     }
 
-    /// The delay that the last response asked for, in full.
+    /// The delay that the host last asked for, in full.
     pub fn retry_after(&self) -> Option<Duration> {
         self.0.retry_after
     }
@@ -107,8 +107,8 @@ impl fmt::Display for RetryError {
         match (self.stats().history().last(), reason) {
             (None, _) => write!(f, "{reason}"),
             (_, StopReason::BodyFailed) => {
-                match self.source().and_then(|source| source.downcast_ref::<Problem>()) {
-                    Some(problem) => write!(f, "{problem}"),
+                match self.source().and_then(|source| source.downcast_ref::<Explained>()) {
+                    Some(explained) => write!(f, "{explained}"),
                     None => write!(f, "{reason}"),
                 }
             }
@@ -136,42 +136,86 @@ impl Error for RetryError {
 }
 
 /// An error in this crate's own words, which are safe to print.
-pub(crate) struct Problem {
+pub(crate) struct Explained {
     message: String,
     source: Option<BoxError>,
     pub(crate) transient: bool,
 }
 
-impl Problem {
-    pub(crate) fn permanent(message: impl Into<String>) -> Self {
-        Self { message: message.into(), source: None, transient: false }
+impl Explained {
+    pub(crate) fn permanent(message: impl Into<String>) -> BoxError {
+        Box::new(Self { message: message.into(), source: None, transient: false })
     }
 
-    pub(crate) fn transient(message: String) -> Self {
-        Self { message, source: None, transient: true }
-    }
-
-    /// A response body that failed. Another attempt may do better.
-    pub(crate) fn caused_by(message: &str, source: BoxError) -> Self {
-        let message = format!("{message}: {}", cause::describe(&*source));
-        Self { message, source: Some(source), transient: true }
+    pub(crate) fn transient(message: String, source: Option<BoxError>) -> BoxError {
+        Box::new(Self { message, source, transient: true })
     }
 }
 
-impl fmt::Display for Problem {
+impl fmt::Display for Explained {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
     }
 }
 
-impl fmt::Debug for Problem {
+impl fmt::Debug for Explained {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.message.fmt(f)
     }
 }
 
-impl Error for Problem {
+impl Error for Explained {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
         Some(self.source.as_deref()?)
     }
 }
+
+/// Which of a call's own limits ended an attempt. Users see tower's `Elapsed` in its place.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum TimedOut {
+    AttemptTimeout(Duration),
+    Deadline(Duration),
+    /// The default rules cut a silent attempt to make way for a retry.
+    Cut(Duration),
+    /// The default rules let an attempt run on, and it stayed silent. This ends the call.
+    Silence(Duration),
+}
+
+impl fmt::Display for TimedOut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (limit, which) = match self {
+            Self::AttemptTimeout(limit) => (limit, "(set by `attempt_timeout`)"),
+            Self::Deadline(limit) => (limit, "(set by `deadline`)"),
+            Self::Cut(limit) => (limit, "without progress (the default; see `attempt_timeout`)"),
+            Self::Silence(limit) => (limit, "without progress (the default; see `deadline`)"),
+        };
+        write!(f, "timed out after {limit:?} {which}")
+    }
+}
+
+impl Error for TimedOut {}
+
+/// An error and its sources, outermost first.
+pub(crate) fn chain(error: &DynError) -> impl Iterator<Item = &DynError> {
+    /// Chains are a handful of links long, unless one is a cycle.
+    const MAX_LINKS: usize = 32;
+    iter::successors(Some(error), |&error| wrapped(error).or_else(|| error.source()))
+        .take(MAX_LINKS)
+}
+
+/// The error inside a wrapper whose `source()` skips it.
+fn wrapped(error: &DynError) -> Option<&DynError> {
+    #[cfg(feature = "reqwest")]
+    match error.downcast_ref() {
+        Some(reqwest_middleware::Error::Middleware(inner)) => return Some(inner.as_ref()),
+        Some(reqwest_middleware::Error::Reqwest(inner)) => return Some(inner),
+        None => {}
+    }
+    match error.downcast_ref::<SharedError>() {
+        Some(shared) => Some(&**shared),
+        None => Some(error.downcast_ref::<io::Error>()?.get_ref()?),
+    }
+}
+
+/// A future that can fail, with its type erased.
+pub(crate) type BoxFuture<T> = std::pin::Pin<Box<dyn Future<Output = Result<T, BoxError>> + Send>>;

@@ -2,22 +2,20 @@
 
 use std::{
     fmt,
+    hash::Hash,
     sync::{Arc, atomic::AtomicU64},
     time::{Duration, SystemTime},
 };
 
 use http::request::Parts;
-use tower::{BoxError, Layer};
+use tower::BoxError;
 
 use crate::{
-    call::config::Config,
-    clients::tower::{Retry, Shared},
-    host::budget::Budget,
-    host::table::Host,
-    policy::attempt::Attempt,
-    policy::backoff::{Jitter, RetryAfter},
-    policy::{DefaultPolicy, Policy, UnsafeMethods},
-    replay::head::RequestHead,
+    call::{Config, Setup, events::Events},
+    host::{Budget, Endpoints, HostState},
+    policy::{Attempt, DefaultPolicy, Policy},
+    replay::RequestHead,
+    settings::{Jitter, RetryAfter, RetrySettings, UnsafeMethods},
     stats::RetryStats,
 };
 
@@ -37,8 +35,7 @@ use crate::{
 /// ```
 #[must_use]
 pub struct RetryLayer<P = DefaultPolicy> {
-    pub(crate) config: Config,
-    pub(crate) policy: Arc<P>,
+    pub(crate) setup: Setup<P>,
 }
 
 impl Default for RetryLayer {
@@ -50,84 +47,86 @@ impl Default for RetryLayer {
 impl<P: Policy> RetryLayer<P> {
     /// A layer with your own [`Policy`], and the default settings.
     pub fn new(policy: P) -> Self {
-        Self { config: Config::default(), policy: Arc::new(policy) }
+        Self { setup: Setup { config: Config::default(), policy: Arc::new(policy) } }
     }
 }
 
 impl<P> RetryLayer<P> {
     /// How many times a call may be retried. The default of 3 means up to 4 requests.
     pub fn retries(mut self, retries: u32) -> Self {
-        self.config.retries = retries;
+        self.setup.config.settings.retries = retries;
         self
     }
 
-    /// How long each attempt may take to get its response head, or `None`. The default is 10 s.
+    /// Exactly how long each attempt may take to get its response head, or `None`. For a streamed
+    /// request body, the time counts from the last frame that the client took.
     ///
-    /// For a streamed request body, the time counts from the last frame that the client took.
-    /// With `None`, the [`deadline`](Self::deadline) still applies.
+    /// By default a silent attempt is cut only to make way for a retry, after 10, 20 and then 40 s.
+    /// With `None` it never is. See the [guide](crate::guide::timeouts).
     pub fn attempt_timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
-        self.config.attempt_timeout = timeout.into().unwrap_or(Duration::MAX);
+        self.setup.config.settings.attempt_timeout = Some(timeout.into().unwrap_or(Duration::MAX));
         self
     }
 
-    /// How long the whole call may take to get its response head, or `None`. It covers attempts,
-    /// waits, hooks and readiness, and is never extended.
+    /// Exactly how long the whole call may take to get its response head, or `None`. It covers
+    /// attempts, waits, hooks and readiness.
     ///
-    /// The default is `(retries + 1) * attempt_timeout + retries * max_delay`, but at least
-    /// 2 minutes, counted from the last frame of a streamed request body.
+    /// By default a call ends when an attempt that no retry can follow has made no progress for
+    /// 2 minutes, or 10 for a POST. To lift that too, also lift the attempt timeout.
     pub fn deadline(mut self, deadline: impl Into<Option<Duration>>) -> Self {
-        self.config.deadline = Some(deadline.into().unwrap_or(Duration::MAX));
+        self.setup.config.settings.deadline = Some(deadline.into().unwrap_or(Duration::MAX));
         self
     }
 
     /// The backoff before the first retry, which then doubles each time. The default is 300 ms.
     pub fn base_delay(mut self, delay: Duration) -> Self {
-        self.config.backoff.base = delay;
+        self.setup.config.settings.base_delay = delay;
         self
     }
 
     /// The longest backoff. The default is 20 s.
     pub fn max_delay(mut self, delay: Duration) -> Self {
-        self.config.backoff.max = delay;
+        self.setup.config.settings.max_delay = delay;
         self
     }
 
     /// How the backoff is randomised. The default is [`Jitter::Full`].
     pub fn jitter(mut self, jitter: Jitter) -> Self {
-        self.config.backoff.jitter = jitter;
+        self.setup.config.settings.jitter = jitter;
         self
     }
 
     /// Makes the random waits repeatable, for tests. Each call still gets different ones.
     pub fn jitter_seed(mut self, seed: u64) -> Self {
         // Calls count up from here, so spread the seeds to keep their sequences apart.
-        self.config.next_seed = Some(Arc::new(AtomicU64::new(seed.rotate_left(32))));
+        self.setup.config.live.next_seed = Some(Arc::new(AtomicU64::new(seed.rotate_left(32))));
         self
     }
 
-    /// What to do with a delay that the server asks for. The default is [`RetryAfter::Capped`].
+    /// What to do with a delay that the server asks for. The default is [`RetryAfter::Capped`],
+    /// or [`RetryAfter::Strict`] with the [`throttle`](Self::throttle).
     pub fn retry_after(mut self, mode: RetryAfter) -> Self {
-        self.config.backoff.retry_after = mode;
+        self.setup.config.settings.retry_after = Some(mode);
         self
     }
 
     /// Replaces [`SystemTime::now`], from which a date in `Retry-After` counts when the response
     /// has no `Date`. All other time is tokio's, and follows its paused clock.
     pub fn wall_clock(mut self, now: impl Fn() -> SystemTime + Send + Sync + 'static) -> Self {
-        self.config.setting.wall_clock = Some(Arc::new(now));
+        self.setup.config.hooks.wall_clock = Some(Arc::new(now));
         self
     }
 
     /// When a POST or PATCH may be retried. The default is [`UnsafeMethods::Never`].
     pub fn unsafe_methods(mut self, mode: UnsafeMethods) -> Self {
-        self.config.safety.unsafe_methods = mode;
+        self.setup.config.settings.unsafe_methods = mode;
         self
     }
 
     /// Sets [`UnsafeMethods::WithIdempotencyKey`], and gives each POST or PATCH that has no
     /// `Idempotency-Key` a random one, the same for all of its attempts.
     pub fn generate_idempotency_keys(mut self) -> Self {
-        self.config.safety.generate_keys = true;
+        self.setup.config.settings.generate_idempotency_keys = true;
         self.unsafe_methods(UnsafeMethods::WithIdempotencyKey)
     }
 
@@ -136,20 +135,80 @@ impl<P> RetryLayer<P> {
     /// A longer upload goes on, but is not retried; give it a [`BodyFactory`](crate::BodyFactory).
     /// A body that is already in memory is retried at any size.
     pub fn replay_limit(mut self, bytes: usize) -> Self {
-        self.config.replay_limit = bytes;
+        self.setup.config.settings.replay_limit = bytes;
         self
     }
 
     /// Replaces the layer's own [`Budget`], to tune it or to share it with other layers.
     pub fn budget(mut self, budget: Budget) -> Self {
-        self.config.budget = Some(budget);
+        self.setup.config.live.budget = budget;
+        self.setup.config.settings.no_budget = false;
         self
     }
 
     /// Turns the budget off. A host that is down then gets `retries + 1` times its usual load.
     pub fn no_budget(mut self) -> Self {
-        self.config.budget = None;
+        self.setup.config.settings.no_budget = true;
         self
+    }
+
+    /// Makes first attempts, and not only retries, keep to the rate limit that a host has shown or
+    /// announced. A call waits its turn, for up to about an hour unless you set a deadline.
+    ///
+    /// See the [guide](crate::guide::hosts).
+    pub fn throttle(mut self) -> Self {
+        self.setup.config.settings.throttle = true;
+        self
+    }
+
+    /// Says which of a host's rate limits a request counts against. By default there is one for
+    /// each credential, in `Authorization` or one of the usual API-key headers.
+    ///
+    /// ```
+    /// # use tower_http_retry::RetryLayer;
+    /// // Searches have a limit of their own.
+    /// let layer = RetryLayer::default()
+    ///     .throttle()
+    ///     .rate_limit_key(|request| request.uri().path().starts_with("/search"));
+    /// ```
+    pub fn rate_limit_key<K: Hash>(
+        mut self,
+        key: impl Fn(&RequestHead) -> K + Send + Sync + 'static,
+    ) -> Self {
+        self.setup.config.hooks.rate_limit_key =
+            Some(Arc::new(move |request, mut hasher| key(request).hash(&mut hasher)));
+        self
+    }
+
+    /// Spares a host that is down. First attempts wait for it for the budget's
+    /// [`patience`](Budget::patience), and after that fail at once until a trial finds it back.
+    pub fn circuit_breaker(mut self) -> Self {
+        self.setup.config.settings.circuit_breaker = true;
+        self
+    }
+
+    /// Spreads attempts over a group of replicas, and fails over between them.
+    pub fn endpoints(mut self, endpoints: Endpoints) -> Self {
+        self.setup.config.live.endpoints = Some(endpoints);
+        self
+    }
+
+    /// The hosts that are in trouble now. See [`Budget::hosts`].
+    pub fn hosts(&self) -> Vec<HostState> {
+        self.setup.config.live.budget.hosts()
+    }
+
+    /// Applies the settings that are given, and leaves the others as they are.
+    pub fn settings(mut self, settings: RetrySettings) -> Self {
+        let config = &mut self.setup.config;
+        settings.apply_to(&mut config.settings);
+        let budget = &mut config.live.budget;
+        budget.passes = settings.passes.unwrap_or(budget.passes);
+        budget.patience = settings.patience.unwrap_or(budget.patience);
+        if let Some(on) = settings.record_metrics {
+            self.events().metrics = on && cfg!(feature = "metrics");
+        }
+        settings.jitter_seed.into_iter().fold(self, Self::jitter_seed)
     }
 
     /// Gives up on a retryable status with `Ok(response)`, unread, as a proxy needs.
@@ -157,13 +216,21 @@ impl<P> RetryLayer<P> {
     /// Each response is held until the next attempt is due. If that attempt gets no response, the
     /// call still ends in an error.
     pub fn return_last_response(mut self) -> Self {
-        self.config.return_last_response = true;
+        self.setup.config.settings.return_last_response = true;
         self
     }
 
     /// Attaches [`RetryStats`] to first-try responses too.
     pub fn record_stats(mut self) -> Self {
-        self.config.record_stats = true;
+        self.setup.config.settings.record_stats = true;
+        self
+    }
+
+    /// Reports attempts, calls, waits and open circuits through the `metrics` facade. The
+    /// [guide](crate::guide::production) lists the metrics.
+    #[cfg(feature = "metrics")]
+    pub fn record_metrics(mut self) -> Self {
+        self.events().metrics = true;
         self
     }
 
@@ -179,12 +246,13 @@ impl<P> RetryLayer<P> {
         mut self,
         transient: impl Fn(&Attempt<'_>) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.config.retry_if = Some(Arc::new(transient));
+        self.setup.config.hooks.retry_if = Some(Arc::new(transient));
         self
     }
 
     /// Changes the headers or URI of each retry, after its wait. The hook gets a head and the
-    /// previous attempt. If it fails, the call ends with its error as the source.
+    /// previous attempt, which also knows the [time left](Attempt::time_left). If it fails, the call
+    /// ends with its error as the source. If it changes the host, the attempt belongs to the new one.
     ///
     /// The head is a fresh copy of the original every time, so changes never pile up. A hook that
     /// refreshes a token must therefore **set the current token on every retry**, not only after a 401.
@@ -207,7 +275,7 @@ impl<P> RetryLayer<P> {
     where
         F: Future<Output = Result<Parts, BoxError>> + Send + 'static,
     {
-        self.config.prepare_retry =
+        self.setup.config.hooks.prepare_retry =
             Some(Arc::new(move |head, previous| Box::pin(hook(head, previous))));
         self
     }
@@ -215,7 +283,7 @@ impl<P> RetryLayer<P> {
     /// Runs before each attempt, with the head being sent and the attempt's number, from 1.
     /// This is the hook that counts real sends.
     pub fn on_request(mut self, hook: impl Fn(&RequestHead, u32) + Send + Sync + 'static) -> Self {
-        self.config.on_request = Some(Arc::new(hook));
+        self.events().on_request = Some(Arc::new(hook));
         self
     }
 
@@ -224,7 +292,7 @@ impl<P> RetryLayer<P> {
         mut self,
         hook: impl Fn(&Attempt<'_>, Duration) + Send + Sync + 'static,
     ) -> Self {
-        self.config.on_attempt = Some(Arc::new(hook));
+        self.events().on_attempt = Some(Arc::new(hook));
         self
     }
 
@@ -233,44 +301,47 @@ impl<P> RetryLayer<P> {
         mut self,
         hook: impl Fn(&Attempt<'_>, Duration) + Send + Sync + 'static,
     ) -> Self {
-        self.config.on_retry = Some(Arc::new(hook));
+        self.events().on_retry = Some(Arc::new(hook));
         self
     }
 
     /// Runs once when a call ends in an error or gives up on a retryable status, with the last
-    /// attempt. It does not run for a cancelled call.
+    /// attempt. For cancelled calls, see [`on_end`](Self::on_end).
     pub fn on_give_up(
         mut self,
         hook: impl Fn(&Attempt<'_>, &RetryStats) + Send + Sync + 'static,
     ) -> Self {
-        self.config.on_give_up = Some(Arc::new(hook));
+        self.events().on_give_up = Some(Arc::new(hook));
         self
     }
-}
 
-impl<S, P> Layer<S> for RetryLayer<P> {
-    type Service = Retry<S, P>;
+    /// Runs exactly once for every call, however it ends. For a call that was dropped the reason is
+    /// [`Cancelled`](crate::StopReason::Cancelled), so a gauge that it lowers cannot leak.
+    pub fn on_end(
+        mut self,
+        hook: impl Fn(&RequestHead, &RetryStats) + Send + Sync + 'static,
+    ) -> Self {
+        self.events().on_end = Some(Arc::new(hook));
+        self
+    }
 
-    fn layer(&self, inner: S) -> Retry<S, P> {
-        let config = Config { unnamed_host: Host::unique(), ..self.config.clone() };
-        Retry { inner, shared: Arc::new(Shared { config, policy: self.policy.clone() }) }
+    fn events(&mut self) -> &mut Events {
+        Arc::make_mut(&mut self.setup.config.events)
     }
 }
 
 impl<P> Clone for RetryLayer<P> {
     fn clone(&self) -> Self {
-        Self { config: self.config.clone(), policy: self.policy.clone() }
+        Self { setup: self.setup.clone() }
     }
 }
 
 impl<P> fmt::Debug for RetryLayer<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RetryLayer")
-            .field("retries", &self.config.retries)
-            .field("attempt_timeout", &self.config.attempt_timeout)
-            .field("deadline", &self.config.deadline)
-            .field("unsafe_methods", &self.config.safety.unsafe_methods)
-            .field("budget", &self.config.budget)
+            .field("settings", &self.setup.config.settings)
+            .field("budget", &self.setup.config.live.budget)
+            .field("endpoints", &self.setup.config.live.endpoints)
             .finish_non_exhaustive()
     }
 }

@@ -38,6 +38,8 @@
 //! | `reqwest` | | [`RetryLayer`] as a `reqwest_middleware::Middleware` |
 //! | `grpc` | | `RetryLayer::grpc()`, for tonic |
 
+#[macro_use]
+mod accessors;
 mod buffer;
 mod call;
 mod clients;
@@ -56,20 +58,19 @@ mod time;
 pub use crate::clients::grpc::Grpc;
 pub use crate::{
     buffer::{BufferResponse, BufferResponseLayer, BufferedBody},
-    clients::operation::{OperationError, Retrier},
-    clients::tower::{ResponseFuture, Retry, SendFuture},
+    call::ResendCount,
+    clients::{
+        operation::{OperationError, Retrier},
+        tower::{ResponseFuture, Retry, SendFuture},
+    },
     error::RetryError,
     hedge::{Hedge, HedgeLayer, Hedged},
-    host::budget::Budget,
+    host::{Budget, Endpoints, HostState, InvalidEndpoints},
     layer::RetryLayer,
-    policy::attempt::{Attempt, ResponseHead},
-    policy::backoff::{Jitter, RetryAfter},
-    policy::hints::parse_retry_after,
-    policy::{DefaultPolicy, Policy, UnsafeMethods, Verdict},
-    replay::head::RequestHead,
-    replay::{BodyFactory, Recorded, Replay, ReplayBody, Replayable},
-    resume::{Resume, ResumeBody, ResumeLayer},
-    settings::RetryOptions,
+    policy::{Attempt, DefaultPolicy, Policy, ResponseHead, Verdict, hints::parse_retry_after},
+    replay::{BodyFactory, Recorded, Replay, ReplayBody, Replayable, RequestHead},
+    resume::{Resume, ResumeBody, ResumeFrom, ResumeLayer},
+    settings::{Jitter, RetryAfter, RetryOptions, RetrySettings, UnsafeMethods},
     stats::{AttemptRecord, RetryStats, StopReason},
 };
 

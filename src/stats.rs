@@ -1,6 +1,6 @@
 //! The record of a call.
 
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use http::StatusCode;
 
@@ -21,6 +21,11 @@ pub enum StopReason {
     Deadline,
     /// The host's [`Budget`](crate::Budget) refused the retry.
     BudgetExhausted,
+    /// The host is down. See [`circuit_breaker`](crate::RetryLayer::circuit_breaker).
+    CircuitOpen,
+    /// The host's rate limit left no room for a first attempt. See
+    /// [`throttle`](crate::RetryLayer::throttle).
+    RateLimited,
     /// The request is not safe to repeat. See [`UnsafeMethods`](crate::UnsafeMethods).
     UnsafeToRepeat,
     /// The request body grew past [`replay_limit`](crate::RetryLayer::replay_limit).
@@ -35,6 +40,8 @@ pub enum StopReason {
     NotReady,
     /// The policy returned [`Verdict::Stop`](crate::Verdict::Stop).
     Policy,
+    /// The call's future was dropped. Only [`on_end`](crate::RetryLayer::on_end) sees this.
+    Cancelled,
 }
 
 impl fmt::Display for StopReason {
@@ -45,6 +52,9 @@ impl fmt::Display for StopReason {
             Self::RetriesExhausted => "no retries are left",
             Self::Deadline => "no time is left before the deadline",
             Self::BudgetExhausted => "the host's retry budget is spent",
+            Self::CircuitOpen => "the host is down, and its circuit is open",
+            Self::RateLimited => "the host's rate limit leaves no room",
+            Self::Cancelled => "the call was cancelled",
             Self::UnsafeToRepeat => "the request is not safe to repeat",
             Self::BodyTooLarge => "the request body is over the replay limit",
             Self::BodyNotReplayable => "the request body cannot be replayed",
@@ -68,18 +78,20 @@ pub struct RetryStats {
     pub(crate) reason: StopReason,
     last_status: Option<StatusCode>,
     earlier_applied: bool,
+    pub(crate) abandoned: bool,
     history: Vec<AttemptRecord>,
 }
 
 impl RetryStats {
-    pub(crate) fn new(attempts: u32) -> Self {
+    pub(crate) fn new() -> Self {
         Self {
-            attempts,
+            attempts: 0,
             elapsed: Duration::ZERO,
             total_backoff: Duration::ZERO,
             reason: StopReason::Success,
             last_status: None,
             earlier_applied: false,
+            abandoned: false,
             history: Vec::new(),
         }
     }
@@ -93,7 +105,7 @@ impl RetryStats {
         self.history.push(attempt);
     }
 
-    /// Notes a wait after the last attempt.
+    /// Notes a wait, after the last attempt if there was one.
     pub(crate) fn add_delay(&mut self, delay: Duration) {
         self.total_backoff = self.total_backoff.saturating_add(delay);
         if let Some(last) = self.history.last_mut() {
@@ -111,7 +123,7 @@ impl RetryStats {
         self.elapsed
     }
 
-    /// The time spent waiting between attempts, for the backoff and for the budget.
+    /// The time spent in backoffs, and in waiting for the budget, the throttle or the breaker.
     pub fn total_backoff(&self) -> Duration {
         self.total_backoff
     }
@@ -133,6 +145,12 @@ impl RetryStats {
         self.earlier_applied
     }
 
+    /// Whether the call was cancelled with an attempt in flight, of which
+    /// [`on_attempt`](crate::RetryLayer::on_attempt) will not hear.
+    pub fn abandoned_an_attempt(&self) -> bool {
+        self.abandoned
+    }
+
     /// The last 64 attempts, oldest first.
     pub fn history(&self) -> &[AttemptRecord] {
         &self.history
@@ -142,6 +160,7 @@ impl RetryStats {
 /// One attempt in [`RetryStats::history`]. It displays as its status or error.
 #[derive(Clone, Debug)]
 pub struct AttemptRecord {
+    pub(crate) sent_to: Option<Arc<str>>,
     pub(crate) duration: Duration,
     pub(crate) status: Option<StatusCode>,
     pub(crate) error: Option<Box<str>>,
@@ -150,6 +169,11 @@ pub struct AttemptRecord {
 }
 
 impl AttemptRecord {
+    /// Where the attempt went, such as `https://example.com`, if its request named a host.
+    pub fn sent_to(&self) -> Option<&str> {
+        self.sent_to.as_deref()
+    }
+
     /// The time from sending the request until its response head, error or timeout.
     pub fn duration(&self) -> Duration {
         self.duration

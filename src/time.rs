@@ -1,6 +1,7 @@
-//! One lazy, reusable timer.
+//! Points in time and a timer. This is the only file that names tokio's clock.
 
 use std::{
+    ops::{Add, Sub},
     pin::{Pin, pin},
     task::{Context, Poll},
     time::Duration,
@@ -12,11 +13,54 @@ use tokio::{
     time::{Instant, Sleep, sleep_until},
 };
 
-/// Thirty years. Anything later is never, and adding it to an `Instant` could overflow.
-const NEVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
+/// Thirty years. Adding more to an `Instant` could overflow.
+const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
+
+/// A point in time whose arithmetic saturates, so that every setting is usable.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Time {
+    /// The time of something that has not happened yet, as in "last refusal".
+    #[default]
+    LongAgo,
+    At(Instant),
+    Never,
+}
+
+impl Time {
+    #[inline]
+    pub(crate) fn now() -> Self {
+        Self::At(Instant::now())
+    }
+}
+
+impl Add<Duration> for Time {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, wait: Duration) -> Self {
+        match self {
+            _ if wait >= FOREVER => Self::Never,
+            Self::At(instant) => Self::At(instant + wait),
+            _ => self,
+        }
+    }
+}
+
+impl Sub for Time {
+    type Output = Duration;
+
+    #[inline]
+    fn sub(self, earlier: Self) -> Duration {
+        match (self, earlier) {
+            (Self::At(instant), Self::At(earlier)) => instant - earlier,
+            _ if self > earlier => Duration::MAX,
+            _ => Duration::ZERO,
+        }
+    }
+}
 
 pin_project! {
-    /// It needs no runtime until it is polled.
+    /// One reusable timer. It needs no runtime until it is polled.
     #[derive(Default)]
     pub(crate) struct Timer {
         #[pin]
@@ -25,17 +69,14 @@ pin_project! {
 }
 
 impl Timer {
-    /// Ready once `after` has passed since `from`. Each poll may name another time.
+    /// Ready from `at` on. Each poll may name another time.
     #[inline]
-    pub(crate) fn poll(
-        self: Pin<&mut Self>,
-        (from, after): (Instant, Duration),
-        cx: &mut Context<'_>,
-    ) -> Poll<()> {
-        if after >= NEVER {
-            return Poll::Pending;
-        }
-        let (mut slot, at) = (self.project().sleep, from + after);
+    pub(crate) fn poll(self: Pin<&mut Self>, at: Time, cx: &mut Context<'_>) -> Poll<()> {
+        let (mut slot, at) = match at {
+            Time::LongAgo => return Poll::Ready(()),
+            Time::At(at) => (self.project().sleep, at),
+            Time::Never => return Poll::Pending,
+        };
         match slot.as_mut().as_pin_mut() {
             Some(sleep) if sleep.deadline() != at => sleep.reset(at),
             Some(_) => {}
@@ -49,4 +90,9 @@ impl Timer {
             pin!(coop::unconstrained(sleep)).poll(cx)
         }
     }
+}
+
+pub(crate) async fn wait_until(at: Time) {
+    let mut timer = pin!(Timer::default());
+    std::future::poll_fn(|cx| timer.as_mut().poll(at, cx)).await;
 }

@@ -13,18 +13,18 @@ use http_body::Body;
 
 const MAX_BYTES: usize = 64 * 1024;
 /// How long a call that has given up waits for the body of its last response.
-pub(crate) const LAST_DRAIN: Duration = Duration::from_secs(1);
+pub(super) const LAST_DRAIN: Duration = Duration::from_secs(1);
 /// A body that is always ready must not keep the timer from being polled.
 const FRAMES_PER_POLL: usize = 128;
 
-pub(crate) struct Drain<D> {
-    pub(crate) response: Response<Vec<u8>>,
+pub(super) struct Drain<D> {
+    pub(super) response: Response<Vec<u8>>,
     body: Option<Pin<Box<D>>>,
     whole: bool,
 }
 
 impl<D: Body> Drain<D> {
-    pub(crate) fn new(response: Response<D>) -> Self {
+    pub(super) fn new(response: Response<D>) -> Self {
         let (parts, body) = response.into_parts();
         let whole = body.is_end_stream();
         Self {
@@ -34,8 +34,13 @@ impl<D: Body> Drain<D> {
         }
     }
 
+    /// A response that was read before.
+    pub(super) fn finished(response: Response<Vec<u8>>) -> Self {
+        Self { response, body: None, whole: false }
+    }
+
     /// Ready once there is nothing more to read.
-    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         for _ in 0..FRAMES_PER_POLL {
             let Some(body) = &mut self.body else { return Poll::Ready(()) };
             match ready!(body.as_mut().poll_frame(cx)) {
@@ -56,12 +61,12 @@ impl<D: Body> Drain<D> {
     }
 
     /// Drops the rest of the body, which frees its connection.
-    pub(crate) fn stop(&mut self) {
+    pub(super) fn stop(&mut self) {
         self.body = None;
     }
 
     /// What was read, and whether that is less than the whole body.
-    pub(crate) fn take(&mut self) -> (Response<Bytes>, bool) {
+    pub(super) fn take(&mut self) -> (Response<Bytes>, bool) {
         self.stop();
         (mem::take(&mut self.response).map(Bytes::from), !self.whole)
     }

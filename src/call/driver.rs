@@ -1,28 +1,26 @@
-//! The one retry loop. It polls and reads the clock, and leaves every decision to the engine.
+//! The one retry loop. It polls and reads the clock, and leaves every decision to the [`Call`].
 
 use std::{
     pin::Pin,
     task::{Context, Poll, ready},
-    time::Duration,
 };
 
 use http::{Request, request::Parts};
 use pin_project_lite::pin_project;
-use tokio::time::Instant;
 use tower::BoxError;
 
+use super::{
+    last::Last,
+    limits::Limits,
+    machine::{Call, End, Leave, Next, Stop},
+    neighbours::response_frames,
+    transport::{Inspect, Reply, Transport, outcome},
+};
 use crate::{
-    call::config::BoxFuture,
-    call::drain::LAST_DRAIN,
-    call::engine::{Call, Step},
-    call::failure::{Failure, Fault},
-    call::transport::{Reply, Transport},
-    error::{Details, Problem, RetryError},
-    policy::Verdict,
-    policy::attempt::Outcome,
-    replay::Resend,
+    error::{BoxFuture, Explained, RetryError},
+    replay::Replayer,
     stats::StopReason,
-    time::Timer,
+    time::{Time, Timer},
 };
 
 pin_project! {
@@ -31,77 +29,91 @@ pin_project! {
     #[project = Driving]
     pub(crate) struct Driver<T, F, B, R, D> {
         #[pin]
-        state: State<F, B>,
+        attempt: Option<F>,
         #[pin]
         timer: Timer,
         transport: T,
         call: Call,
-        body: Resend<B>,
-        failure: Option<Box<Failure<R, D>>>,
+        body: Replayer<B>,
+        between: Option<Box<Between<B, R, D>>>,
     }
 }
 
-pin_project! {
-    #[project = Awaiting]
-    enum State<F, B> {
-        // The response head, or the attempt's timeout.
-        Response { #[pin] future: F },
-        // The end of a wait, while the last response drains.
-        Wait { wait: (Instant, Duration) },
-        // The `prepare_retry` hook.
-        Head { future: BoxFuture<Parts> },
-        // The next attempt's body.
-        Body { head: Option<Box<Parts>> },
-        // The inner service's readiness.
-        Ready { request: Option<Box<Request<B>>> },
-        // The last response's body, for the error.
-        LastBody { wait: (Instant, Duration), error: Option<RetryError> },
-        Nothing,
-    }
+/// The state of a call that has no attempt in flight. Most calls never need it.
+struct Between<B, R, D> {
+    awaiting: Awaiting,
+    /// The next attempt's request, as far as it has been made.
+    head: Option<Parts>,
+    body: Option<B>,
+    last: Last<R, D>,
 }
 
-/// The end of the call, or `None` if it goes on in another state.
-type End<R> = Option<Result<R, RetryError>>;
+/// What a call waits for between attempts, in order.
+enum Awaiting {
+    /// The end of the backoff.
+    Backoff(Time),
+    /// The host's leave. `addressed` says that the head is final already.
+    Leave { addressed: bool },
+    /// The `prepare_retry` hook, until a deadline.
+    Head(BoxFuture<Parts>, Time),
+    /// The next body, until a deadline.
+    Body(Time),
+    /// The inner service's readiness.
+    Ready,
+    /// Nothing: the call is to give up.
+    Stop(Stop),
+    /// The last response's body, for the error.
+    LastBody(RetryError, Time),
+    /// Nothing: an attempt is in flight, or the call is over.
+    Attempt,
+}
+
+type Output<R> = Result<R, RetryError>;
 
 impl<T: Transport> Driver<T, T::Future, T::Body, T::Reply, <T::Reply as Reply>::Body> {
-    /// Starts a call on a transport that is ready. `first` sends the first attempt.
-    #[inline]
-    pub(crate) fn start(
+    /// Opens a call. If nothing is in the way, its first attempt goes out at once through `send`.
+    /// `ready` says whether `send` may be called.
+    #[inline(always)]
+    pub(crate) fn open(
         mut transport: T,
-        call: Call,
-        body: Resend<T::Body>,
-        first: impl FnOnce(&mut T) -> T::Future,
+        limits: Limits,
+        mut request: Request<T::Body>,
+        ready: impl FnOnce(&mut T) -> Poll<Result<(), BoxError>>,
+        send: impl FnOnce(&mut T, Request<T::Body>) -> T::Future,
     ) -> Self {
-        if let Some(hook) = &transport.config().on_request {
-            hook(&call.head, 1);
-        }
-        let state = State::Response { future: first(&mut transport) };
-        Self { state, timer: Timer::default(), transport, call, body, failure: None }
+        let (mut call, body) =
+            Call::open(transport.config(), transport.policy(), limits, &mut request);
+        let awaiting = if call.has_leave(transport.config(), Time::now) {
+            call.address(request.uri_mut(), Time::now);
+            match ready(&mut transport) {
+                Poll::Ready(Ok(())) => None,
+                Poll::Ready(Err(error)) => {
+                    Some(Awaiting::Stop(Stop(StopReason::NotReady, Some(error))))
+                }
+                Poll::Pending => Some(Awaiting::Ready),
+            }
+        } else {
+            Some(Awaiting::Leave { addressed: false })
+        };
+        let (attempt, between) = match awaiting {
+            None => {
+                call.sending(transport.config(), &mut request, None, Time::now);
+                (Some(send(&mut transport, request)), None)
+            }
+            Some(awaiting) => (None, Some(Between::before_first(&call, awaiting, request))),
+        };
+        Self { attempt, timer: Timer::default(), transport, call, body, between }
     }
 
-    /// Starts a call that must wait for readiness first, or whose service has already failed.
-    #[cold]
-    pub(crate) fn start_unready(
-        transport: T,
-        mut call: Call,
-        body: Resend<T::Body>,
-        request: Result<Request<T::Body>, BoxError>,
-    ) -> Self {
-        call.hold_first(transport.config());
-        let (request, fault) = match request {
-            Ok(request) => (Some(Box::new(request)), Fault::TimedOut(call.limits.deadline)),
-            Err(error) => (None, Fault::Error(error)),
-        };
-        // If no attempt is ever made, this is the failure to report.
-        let failure = Some(Box::new(Failure { fault: Some(fault), ..Failure::default() }));
-        Self {
-            state: State::Ready { request },
-            timer: Timer::default(),
-            transport,
-            call,
-            body,
-            failure,
-        }
+    /// Whether the first attempt has yet to be sent.
+    #[inline]
+    pub(crate) fn is_held_back(&self) -> bool {
+        self.attempt.is_none()
+    }
+
+    #[cfg(feature = "reqwest")]
+    pub(crate) fn transport_mut(&mut self) -> &mut T {
+        &mut self.transport
     }
 
     pub(crate) fn transport(self: Pin<&mut Self>) -> &mut T {
@@ -109,227 +121,218 @@ impl<T: Transport> Driver<T, T::Future, T::Body, T::Reply, <T::Reply as Reply>::
     }
 }
 
+impl<B, R: Reply<Body = D>, D: http_body::Body> Between<B, R, D> {
+    fn new(awaiting: Awaiting) -> Box<Self> {
+        Box::new(Self { awaiting, head: None, body: None, last: Last::default() })
+    }
+
+    #[cold]
+    fn before_first(call: &Call, awaiting: Awaiting, request: Request<B>) -> Box<Self> {
+        let (mut between, (head, body)) = (Self::new(awaiting), request.into_parts());
+        match call.resumes() {
+            // As for any retry, the request is made afresh and prepared.
+            Some(resumed) => between.last = Last::of_download(&resumed.cause),
+            None => (between.head, between.body) = (Some(head), Some(body)),
+        }
+        between
+    }
+}
+
 impl<T: Transport> Future for Driver<T, T::Future, T::Body, T::Reply, <T::Reply as Reply>::Body> {
-    type Output = Result<T::Reply, RetryError>;
+    type Output = Output<T::Reply>;
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
+        this.call.start(this.transport.config(), Time::now);
         loop {
-            let end = match this.state.as_mut().project() {
-                Awaiting::Response { future } => match future.poll(cx) {
-                    Poll::Ready(output) => match this.transport.receive(output) {
-                        Ok(reply) => {
-                            let verdict = this.end_attempt(reply.outcome());
-                            if this.call.ends_at_once(this.transport.config(), &verdict) {
-                                this.body.deliver();
-                                return Poll::Ready(Ok(reply));
-                            }
-                            this.after_attempt(Ok(reply), verdict, cx)
-                        }
-                        Err(error) => this.after_fault(Fault::Error(error), cx),
-                    },
-                    Poll::Pending if this.body.is_stranded(cx) => this.after_fault(
-                        Fault::Error(Problem::permanent("the request body failed").into()),
-                        cx,
-                    ),
-                    Poll::Pending => {
-                        let limit = ready!(this.poll_timeout(cx));
-                        this.after_fault(Fault::TimedOut(limit), cx)
-                    }
-                },
-                _ => this.poll_between_attempts(cx),
+            let Some(attempt) = this.attempt.as_mut().as_pin_mut() else {
+                match ready!(this.poll_between_attempts(cx)) {
+                    Some(output) => return Poll::Ready(output),
+                    None => continue,
+                }
             };
-            if let Some(end) = ready!(end) {
-                return Poll::Ready(end);
+            let frames = response_frames();
+            let mut result = match attempt.poll(cx) {
+                Poll::Ready(output) => this.transport.receive(output),
+                Poll::Pending => Err(ready!(this.poll_cut(frames != response_frames(), cx))),
+            };
+            // The attempt's future may hold a permit that the next attempt needs.
+            this.attempt.set(None);
+            let rules = (this.transport.config(), this.transport.policy());
+            let answered_by = result.as_ref().ok().and_then(Inspect::answered_by);
+            match (
+                this.call.attempt_ended(rules, outcome(&result), answered_by, this.body, Time::now),
+                &mut result,
+            ) {
+                (Next::Deliver(reason), Ok(reply)) => {
+                    this.call.deliver(rules.0, reason, reply, this.body);
+                    return Poll::Ready(result.map_err(|_| unreachable!()));
+                }
+                (next, _) => ready!(this.after_failure(next, result, cx)),
             }
         }
     }
 }
 
 impl<T: Transport> Driving<'_, T, T::Future, T::Body, T::Reply, <T::Reply as Reply>::Body> {
+    /// Ready with the error that ends an attempt which is still pending.
     #[inline]
-    fn poll_timeout(&mut self, cx: &mut Context<'_>) -> Poll<Duration> {
+    fn poll_cut(&mut self, response_moved: bool, cx: &mut Context<'_>) -> Poll<BoxError> {
+        let (config, policy) = (self.transport.config(), self.transport.policy());
+        if self.body.upload.failed_unnoticed(cx) {
+            return Poll::Ready(Explained::permanent("the request body failed"));
+        }
+        if response_moved {
+            self.call.response_moved(config, Time::now());
+        }
+        let (mut at, mut check_now) = self.call.next_check(config);
         loop {
-            ready!(self.timer.as_mut().poll(self.call.attempt_ends(), cx));
-            if !self.note_progress() {
-                return Poll::Ready(self.call.nearest_limit());
+            if !std::mem::take(&mut check_now) {
+                ready!(self.timer.as_mut().poll(at, cx));
+            }
+            match self.call.check_attempt((config, policy), self.body, cx.waker(), Time::now()) {
+                Some(timed_out) => return Poll::Ready(timed_out.into()),
+                None => at = self.call.next_check(config).0,
             }
         }
     }
 
-    fn note_progress(&mut self) -> bool {
-        self.body
-            .last_frame()
-            .is_some_and(|at| self.call.note_progress(self.transport.config(), at))
-    }
-
-    #[inline]
-    fn end_attempt(&mut self, outcome: Outcome<'_>) -> Verdict {
-        // The attempt's future may hold a permit that the next attempt needs.
-        self.state.set(State::Nothing);
-        self.call.classify(self.transport.config(), self.transport.policy(), outcome)
-    }
-
     #[cold]
-    fn after_fault(&mut self, fault: Fault, cx: &mut Context<'_>) -> Poll<End<T::Reply>> {
-        let verdict = self.end_attempt(fault.outcome());
-        self.after_attempt(Err(fault), verdict, cx)
-    }
-
-    #[cold]
-    fn after_attempt(
+    fn after_failure(
         &mut self,
-        result: Result<T::Reply, Fault>,
-        verdict: Verdict,
-        cx: &mut Context<'_>,
-    ) -> Poll<End<T::Reply>> {
-        self.note_progress();
-        let (config, now) = (self.transport.config(), Instant::now());
-        let outcome = result.as_ref().map_or_else(Fault::outcome, Reply::outcome);
-        let step = self.call.judge(
-            (config, self.transport.policy()),
-            outcome,
-            verdict,
-            || self.body.hold(),
-            now,
-        );
-        let hold = config.return_last_response || matches!(step, Step::Deliver(_));
-        self.failure.get_or_insert_default().set(result, hold);
-        self.take(step, now, cx)
+        next: Next,
+        result: Result<T::Reply, BoxError>,
+        cx: &Context<'_>,
+    ) -> Poll<()> {
+        let between = self.between.get_or_insert_with(|| Between::new(Awaiting::Attempt));
+        between.last.set(result);
+        match next {
+            Next::Backoff { until, hold } => {
+                if !hold {
+                    between.last.discard();
+                }
+                between.awaiting = Awaiting::Backoff(until);
+                // Other tasks get to run, even if every attempt fails at once and has no backoff.
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            Next::GiveUp(stop) => between.awaiting = Awaiting::Stop(stop),
+            Next::Deliver(_) => unreachable!("only a reply is delivered"),
+        }
+        Poll::Ready(())
     }
 
+    /// Ready with the end of the call, or with `None` once an attempt is in flight.
     #[cold]
-    fn poll_between_attempts(&mut self, cx: &mut Context<'_>) -> Poll<End<T::Reply>> {
-        let failure = self.failure.get_or_insert_default();
-        let drained = failure.poll_drain(cx).is_ready();
-        let next = match self.state.as_mut().project() {
-            Awaiting::Wait { wait } => {
-                if !wait.1.is_zero() {
-                    ready!(self.timer.as_mut().poll(*wait, cx));
+    fn poll_between_attempts(&mut self, cx: &mut Context<'_>) -> Poll<Option<Output<T::Reply>>> {
+        let between = &mut **self.between.as_mut().expect("polled after completion");
+        let (call, last, now) = (&mut *self.call, &mut between.last, Time::now());
+        let stop = |reason, error| Awaiting::Stop(Stop(reason, error));
+        loop {
+            let (config, drained) = (self.transport.config(), last.poll_drain(cx).is_ready());
+            let mut timer = |at, cx: &mut Context<'_>| match now >= at {
+                true => Poll::Ready(()),
+                false => self.timer.as_mut().poll(at, cx),
+            };
+            let mut too_late =
+                |at, cx: &mut Context<'_>| timer(at, cx).map(|()| stop(StopReason::Deadline, None));
+            between.awaiting = match &mut between.awaiting {
+                Awaiting::Backoff(until) => {
+                    ready!(timer(*until, cx));
+                    Awaiting::Leave { addressed: false }
                 }
-                let now = Instant::now();
-                let step = self.call.admit(self.transport.config(), now);
-                return self.take(step, now, cx);
-            }
-            Awaiting::Head { future } => future.as_mut().poll(cx).map(|head| match head {
-                Ok(head) => Ok(State::Body { head: Some(Box::new(head)) }),
-                Err(error) => Err((StopReason::PrepareFailed, Some(error))),
-            }),
-            Awaiting::Body { head } => self.body.poll_next(cx).map(|body| {
-                let body = body.map_err(|error| (StopReason::BodyFailed, Some(error)))?;
-                failure.release(cx);
-                Ok(State::Ready {
-                    request: head.take().map(|head| Box::new(Request::from_parts(*head, body))),
-                })
-            }),
-            Awaiting::Ready { request: None } => Poll::Ready(Err((StopReason::NotReady, None))),
-            Awaiting::Ready { request } => self.transport.poll_ready(cx).map(|ready| {
-                ready.map_err(|error| (StopReason::NotReady, Some(error)))?;
-                let request = *request.take().expect("the arm above takes `None`");
-                self.call.sending(self.transport.config(), &request, Instant::now());
-                Ok(State::Response { future: self.transport.send(request) })
-            }),
-            Awaiting::LastBody { wait, error } => {
-                if !drained {
-                    ready!(self.timer.as_mut().poll(*wait, cx));
-                }
-                let mut error = error.take().expect("polled after completion");
-                if let Some((response, truncated)) =
-                    failure.drain.as_mut().map(|drain| drain.take())
-                {
-                    (error.0.response, error.0.truncated) = (Some(response), truncated);
-                }
-                self.body.abandon();
-                return Poll::Ready(Some(Err(error)));
-            }
-            Awaiting::Response { .. } | Awaiting::Nothing => panic!("polled after completion"),
-        };
-        Poll::Ready(match next {
-            Poll::Ready(Ok(state)) => self.enter(state),
-            Poll::Ready(Err((reason, error))) => self.give_up(reason, error, Instant::now()),
-            Poll::Pending => {
-                ready!(self.timer.as_mut().poll(self.call.call_ends(), cx));
-                self.give_up(StopReason::Deadline, None, Instant::now())
-            }
-        })
-    }
-
-    fn enter(&mut self, state: State<T::Future, T::Body>) -> End<T::Reply> {
-        self.state.set(state);
-        None
-    }
-
-    fn take(&mut self, step: Step, now: Instant, cx: &mut Context<'_>) -> Poll<End<T::Reply>> {
-        let (config, failure) = (self.transport.config(), self.failure.get_or_insert_default());
-        Poll::Ready(match step {
-            Step::Deliver(reason) => {
-                let stats = self.call.close(config, reason, now);
-                self.body.deliver();
-                failure.held.take().map(|mut reply| {
-                    if stats.attempts() > 1 || self.call.limits.record_stats {
-                        reply.attach(stats);
+                Awaiting::Leave { addressed } => {
+                    let rules = (config, self.transport.policy());
+                    match (
+                        call.ask_leave(rules, last.outcome(), cx.waker(), now),
+                        &mut between.head,
+                    ) {
+                        (Leave::Wait(until), _) => {
+                            ready!(timer(until, cx));
+                            // The time has moved on since it was read.
+                            cx.waker().wake_by_ref();
+                            return Poll::Pending;
+                        }
+                        (Leave::Refused(stop), _) => Awaiting::Stop(stop),
+                        (Leave::Granted, Some(head)) => {
+                            if !*addressed {
+                                call.address(&mut head.uri, || now);
+                            }
+                            Awaiting::Body(call.hook_deadline(config, now))
+                        }
+                        (Leave::Granted, head) => match call.prepare(config, last.outcome(), now) {
+                            Ok(prepared) => {
+                                *head = Some(prepared);
+                                Awaiting::Body(call.hook_deadline(config, now))
+                            }
+                            Err(hook) => Awaiting::Head(hook, call.hook_deadline(config, now)),
+                        },
                     }
-                    Ok(reply)
-                })
-            }
-            Step::Wait(delay) => {
-                self.state.set(State::Wait { wait: (now, delay) });
-                if delay.is_zero() {
-                    // Let other tasks run, even if every attempt fails at once.
-                    cx.waker().wake_by_ref();
+                }
+                Awaiting::Head(hook, deadline) => match hook.as_mut().poll(cx) {
+                    Poll::Ready(Ok(head)) => {
+                        match call.was_moved(config, between.head.insert(head)) {
+                            true => Awaiting::Leave { addressed: true },
+                            false => Awaiting::Body(*deadline),
+                        }
+                    }
+                    Poll::Ready(Err(error)) => stop(StopReason::PrepareFailed, Some(error)),
+                    Poll::Pending => ready!(too_late(*deadline, cx)),
+                },
+                Awaiting::Body(_) if between.body.is_some() => {
+                    last.release(cx);
+                    Awaiting::Ready
+                }
+                Awaiting::Body(deadline) => match self.body.poll_next(cx) {
+                    Poll::Ready(Ok(body)) => {
+                        between.body = Some(body);
+                        continue;
+                    }
+                    Poll::Ready(Err(error)) => stop(StopReason::BodyFailed, Some(error)),
+                    Poll::Pending => ready!(too_late(*deadline, cx)),
+                },
+                Awaiting::Ready => match self.transport.poll_ready(cx) {
+                    Poll::Ready(Ok(())) => {
+                        let (head, body) =
+                            between.head.take().zip(between.body.take()).expect("both were made");
+                        let mut request = Request::from_parts(head, body);
+                        call.sending(
+                            self.transport.config(),
+                            &mut request,
+                            Some(last.outcome()),
+                            || now,
+                        );
+                        self.attempt.set(Some(self.transport.send(request)));
+                        between.awaiting = Awaiting::Attempt;
+                        return Poll::Ready(None);
+                    }
+                    Poll::Ready(Err(error)) => stop(StopReason::NotReady, Some(error)),
+                    Poll::Pending => ready!(too_late(call.deadline(), cx)),
+                },
+                Awaiting::LastBody(_, until) if !drained && timer(*until, cx).is_pending() => {
                     return Poll::Pending;
                 }
-                None
-            }
-            Step::Retry => {
-                let head = self.call.head.to_parts();
-                let state = match &config.prepare_retry {
-                    Some(hook) => State::Head {
-                        future: hook(head, &self.call.attempt(config, failure.outcome())),
-                    },
-                    None => State::Body { head: Some(Box::new(head)) },
-                };
-                self.enter(state)
-            }
-            Step::GiveUp(reason, error) => self.give_up(reason, error, now),
-        })
-    }
-
-    fn give_up(
-        &mut self,
-        mut reason: StopReason,
-        mut source: Option<BoxError>,
-        now: Instant,
-    ) -> End<T::Reply> {
-        let (config, failure) = (self.transport.config(), self.failure.get_or_insert_default());
-        // Whatever the client made of it, a failed request body is the real cause.
-        if source.is_none()
-            && let Some(cause) = self.body.take_failure()
-        {
-            (reason, source) = (StopReason::BodyFailed, cause.unless_in(failure.outcome()));
+                ending => match std::mem::replace(ending, Awaiting::Attempt) {
+                    Awaiting::Stop(stop) => {
+                        match call.give_up(config, stop, last, self.body, now) {
+                            End::Reply(reply) => return Poll::Ready(Some(Ok(reply))),
+                            End::Error(error, until) => {
+                                last.discard();
+                                Awaiting::LastBody(error, until)
+                            }
+                        }
+                    }
+                    Awaiting::LastBody(mut error, _) => {
+                        if let Some((response, truncated)) = last.take_drained() {
+                            (error.0.response, error.0.truncated) = (Some(response), truncated);
+                        }
+                        self.body.upload.abandon();
+                        return Poll::Ready(Some(Err(error)));
+                    }
+                    _ => panic!("polled after completion"),
+                },
+            };
         }
-        let stats = self.call.close(config, reason, now);
-        self.call.report(config, failure.outcome(), &stats);
-        if source.is_none()
-            && let Some(mut reply) = failure.held.take()
-        {
-            self.state.set(State::Nothing);
-            self.body.deliver();
-            reply.attach(stats);
-            return Some(Ok(reply));
-        }
-        let left = self.call.time_left(now);
-        let timed_out = left.is_zero() && reason == StopReason::Deadline
-            || source.is_none() && self.call.attempt(config, failure.outcome()).is_timeout();
-        let source = source.or_else(|| failure.fault.take().map(Fault::into_error));
-        let retry_after = self.call.hint();
-        let details =
-            Details { stats, source, response: None, truncated: false, retry_after, timed_out };
-        failure.discard();
-        self.enter(State::LastBody {
-            wait: (now, left.min(LAST_DRAIN)),
-            error: Some(RetryError(Box::new(details))),
-        })
     }
 }

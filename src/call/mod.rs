@@ -1,10 +1,27 @@
-//! One call.
+//! One call, from its first attempt to its result.
+//!
+//! `machine` makes every decision, and is the file to read first. `driver` only polls.
 
-pub(crate) mod config;
-pub(crate) mod drain;
-pub(crate) mod driver;
-pub(crate) mod engine;
-pub(crate) mod failure;
-#[cfg(feature = "tracing")]
-pub(crate) mod trace;
-pub(crate) mod transport;
+mod config;
+mod connection;
+mod drain;
+mod driver;
+pub(crate) mod events;
+#[cfg(feature = "metrics")]
+mod labels;
+mod last;
+mod limits;
+mod machine;
+pub(crate) mod neighbours;
+mod record;
+mod route;
+mod stopwatch;
+mod transport;
+
+pub use self::neighbours::ResendCount;
+pub(crate) use self::{
+    config::{Config, Predicate, Setup},
+    driver::Driver,
+    limits::{Client, Limits},
+    transport::{Inspect, Reply, ServiceTransport, Transport, outcome},
+};

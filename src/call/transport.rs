@@ -1,17 +1,19 @@
-//! What the driver needs from the thing that it retries. Each adapter is one [`Transport`].
+//! What the driver needs from the thing that it retries.
 
-use std::task::{Context, Poll};
+use std::{
+    marker::PhantomData,
+    ops::Deref,
+    task::{Context, Poll},
+};
 
 use http::{Request, Response};
 use http_body::Body;
-use tower::BoxError;
+use tower::{BoxError, Service};
 
+use super::config::{Config, Setup};
 use crate::{
-    call::config::Config,
-    policy::Policy,
-    policy::attempt::{Outcome, ResponseHead},
+    policy::{Outcome, Policy, ResponseHead},
     replay::Replayable,
-    stats::RetryStats,
 };
 
 pub(crate) trait Transport {
@@ -35,31 +37,105 @@ pub(crate) trait Transport {
     ) -> Result<Self::Reply, BoxError>;
 }
 
-/// What a successful attempt gives.
-pub(crate) trait Reply {
-    type Body: Body;
-
+/// What an attempt gives when it does not end in an error.
+pub(crate) trait Inspect {
     fn outcome(&self) -> Outcome<'_>;
 
-    fn attach(&mut self, stats: RetryStats);
+    /// The URL that answered, if the client follows redirects by itself.
+    fn answered_by(&self) -> Option<&str> {
+        None
+    }
 
-    /// Gives the reply up, to be drained.
+    fn attach(&mut self, extension: impl Clone + Send + Sync + 'static);
+}
+
+/// The same, with a body that can be drained.
+pub(crate) trait Reply: Inspect {
+    type Body: Body;
+
     fn discard(self) -> Response<Self::Body>;
 }
 
-impl<R: Body> Reply for Response<R> {
-    type Body = R;
+#[inline]
+pub(crate) fn outcome(result: &Result<impl Inspect, BoxError>) -> Outcome<'_> {
+    result.as_ref().map_or_else(|error| Outcome::Error(&**error), Inspect::outcome)
+}
 
+impl<R> Inspect for Response<R> {
     #[inline]
     fn outcome(&self) -> Outcome<'_> {
         Outcome::Response(ResponseHead::of(self))
     }
 
-    fn attach(&mut self, stats: RetryStats) {
-        self.extensions_mut().insert(stats);
+    fn attach(&mut self, extension: impl Clone + Send + Sync + 'static) {
+        self.extensions_mut().insert(extension);
     }
+}
+
+impl<R: Body> Reply for Response<R> {
+    type Body = R;
 
     fn discard(self) -> Self {
         self
+    }
+}
+
+/// A tower service as the transport of one call. `C` points to the layer's setup.
+pub(crate) struct ServiceTransport<C, S, B, P> {
+    setup: C,
+    service: S,
+    types: PhantomData<fn(B) -> P>,
+}
+
+impl<C, S, B, P> ServiceTransport<C, S, B, P> {
+    #[inline]
+    pub(crate) fn new(setup: C, service: S) -> Self {
+        Self { setup, service, types: PhantomData }
+    }
+
+    /// Gives up whatever the service reserved when it was made ready.
+    #[cfg(feature = "reqwest")]
+    pub(crate) fn release_readiness(&mut self)
+    where
+        S: Clone,
+    {
+        self.service = self.service.clone();
+    }
+}
+
+impl<C, S, B, P> Transport for ServiceTransport<C, S, B, P>
+where
+    C: Deref<Target = Setup<P>>,
+    S: Service<Request<B>, Response: Reply, Error: Into<BoxError>>,
+    B: Replayable,
+    P: Policy,
+{
+    type Body = B;
+    type Future = S::Future;
+    type Reply = S::Response;
+
+    #[inline]
+    fn config(&self) -> &Config {
+        &self.setup.config
+    }
+
+    #[inline]
+    fn policy(&self) -> &impl Policy {
+        &*self.setup.policy
+    }
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.service.poll_ready(cx).map_err(Into::into)
+    }
+
+    #[inline]
+    fn send(&mut self, request: Request<B>) -> S::Future {
+        self.service.call(request)
+    }
+
+    #[inline]
+    fn receive(&mut self, output: Result<S::Response, S::Error>) -> Result<S::Response, BoxError> {
+        output.map_err(Into::into)
     }
 }

@@ -1,4 +1,4 @@
-//! Each kind of client.
+//! Each kind of client, translated into calls. Nothing here decides anything about retrying.
 
 #[cfg(feature = "grpc")]
 pub(crate) mod grpc;

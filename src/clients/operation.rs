@@ -1,31 +1,23 @@
-//! Retries any async operation with the same engine as a request.
+//! Retries any async operation with the same loop as a request.
 
-use std::{error::Error, fmt, future::poll_fn, pin::pin, sync::Arc, time::Duration};
+use std::{error::Error, fmt, future::poll_fn, pin::pin, sync::Arc, task::Poll, time::Duration};
 
 use bytes::Bytes;
 use http::{Request, Response};
 use http_body_util::Empty;
-use tokio::time::Instant;
-use tower::{BoxError, Layer};
+use tower::BoxError;
 
 use crate::{
-    call::config::Config,
-    call::driver::Driver,
-    call::engine::Call,
-    call::transport::{Reply, Transport},
-    clients::tower::Shared,
+    call::{Client, Config, Driver, Inspect, Limits, Reply, Setup, Transport},
     error::RetryError,
     layer::RetryLayer,
-    policy::attempt::{Attempt, Outcome},
-    policy::{DefaultPolicy, Policy, Verdict, safety::Repeat},
-    replay::Resend,
-    replay::head::RequestHead,
+    policy::{Attempt, DefaultPolicy, Outcome, Policy, Verdict},
     settings::RetryOptions,
     stats::{RetryStats, StopReason},
 };
 
-/// Retries async operations that are not HTTP requests, with a [`RetryLayer`]'s timeouts, backoff,
-/// hooks, stats and budget. Clones share one bucket of the budget.
+/// Retries async operations that are not HTTP requests, with a [`RetryLayer`]'s settings, hooks,
+/// stats, budget, throttle and breaker. To those, a retrier and its clones are one host.
 ///
 /// Hooks see `GET /` as the request, and the operation's error as text.
 ///
@@ -43,22 +35,26 @@ use crate::{
 /// ```
 #[must_use]
 pub struct Retrier<P = DefaultPolicy> {
-    shared: Arc<Shared<P>>,
+    setup: Arc<Setup<P>>,
     retry_timeouts: bool,
 }
 
 impl<P: Policy> RetryLayer<P> {
     /// A [`Retrier`] with these settings. Of the policy it uses only [`Policy::backoff`].
     pub fn retrier(&self) -> Retrier<P> {
-        let mut layer = self.clone();
-        // Both are about responses.
-        (layer.config.retry_if, layer.config.return_last_response) = (None, false);
-        Retrier { shared: layer.layer(()).shared, retry_timeouts: false }
+        let mut setup = self.setup.for_service();
+        // These are about HTTP.
+        let config = &mut setup.config;
+        (config.hooks.retry_if, config.live.endpoints) = (None, None);
+        config.settings.return_last_response = false;
+        Retrier { setup: Arc::new(setup), retry_timeouts: false }
     }
 }
 
 impl<P: Policy> Retrier<P> {
     /// Also retries an attempt that times out. It may have taken effect before it was dropped.
+    ///
+    /// This turns the default timeouts on. Without it an operation has only those that you set.
     pub fn retry_timeouts(mut self) -> Self {
         self.retry_timeouts = true;
         self
@@ -107,15 +103,19 @@ impl<P: Policy> Retrier<P> {
         E: fmt::Display,
         V: Into<Verdict>,
     {
-        let mut limits = self.shared.config.limits(&RetryOptions::new(), Repeat::Always);
+        let (mut request, options) = (Request::new(Empty::new()), RetryOptions::new());
+        let client = Client::Operation { retry_timeouts: self.retry_timeouts };
+        let mut limits = Limits::new(client, &self.setup.config.settings, &options, &mut request);
         limits.record_stats = stats;
-        let call = Call::new(RequestHead::blank(), limits, Instant::now());
-        let judge = Judge { retrier: self, is_transient, last: None };
-        let resend =
-            Resend::for_call(&self.shared.config, &DefaultPolicy::new(), &call, &mut Empty::new());
-        let mut driver = pin!(Driver::start(Operation { operation, judge }, call, resend, |op| {
-            (op.operation)()
-        }));
+        let operation =
+            Operation { operation, judge: Judge { retrier: self, is_transient, last: None } };
+        let mut driver = pin!(Driver::open(
+            operation,
+            limits,
+            request,
+            |_| Poll::Ready(Ok(())),
+            Transport::send
+        ));
         let result = poll_fn(|cx| driver.as_mut().poll(cx)).await;
         result.map_err(|outcome| OperationError {
             last: driver.transport().judge.last.take(),
@@ -139,14 +139,14 @@ struct Judge<'a, P, C, E> {
 impl<P: Policy, C: Fn(&E) -> V, E, V: Into<Verdict>> Policy for Judge<'_, P, C, E> {
     fn classify(&self, attempt: &Attempt<'_>) -> Verdict {
         match (attempt.outcome, &self.last) {
-            (Outcome::TimedOut(_), _) => self.retrier.retry_timeouts.into(),
+            (outcome, _) if outcome.timed_out().is_some() => self.retrier.retry_timeouts.into(),
             (Outcome::Error(_), Some(error)) => (self.is_transient)(error).into(),
             _ => Verdict::Success,
         }
     }
 
     fn backoff(&self, attempt: &Attempt<'_>, proposed: Duration) -> Duration {
-        self.retrier.shared.policy.backoff(attempt, proposed)
+        self.retrier.setup.policy.backoff(attempt, proposed)
     }
 }
 
@@ -162,7 +162,7 @@ where
     type Reply = Done<T>;
 
     fn config(&self) -> &Config {
-        &self.judge.retrier.shared.config
+        &self.judge.retrier.setup.config
     }
 
     fn policy(&self) -> &impl Policy {
@@ -186,16 +186,18 @@ struct Done<T> {
     stats: Option<Box<RetryStats>>,
 }
 
-impl<T> Reply for Done<T> {
-    type Body = Empty<Bytes>;
-
+impl<T> Inspect for Done<T> {
     fn outcome(&self) -> Outcome<'_> {
         Outcome::Value
     }
 
-    fn attach(&mut self, stats: RetryStats) {
-        self.stats = Some(Box::new(stats));
+    fn attach(&mut self, extension: impl Clone + Send + Sync + 'static) {
+        self.stats = (Box::new(extension) as Box<dyn std::any::Any>).downcast().ok();
     }
+}
+
+impl<T> Reply for Done<T> {
+    type Body = Empty<Bytes>;
 
     fn discard(self) -> Response<Empty<Bytes>> {
         Response::default()
@@ -257,7 +259,7 @@ impl<E: Error + 'static> Error for OperationError<E> {
 
 impl<P> Clone for Retrier<P> {
     fn clone(&self) -> Self {
-        Self { shared: self.shared.clone(), retry_timeouts: self.retry_timeouts }
+        Self { setup: self.setup.clone(), retry_timeouts: self.retry_timeouts }
     }
 }
 

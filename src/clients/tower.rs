@@ -3,28 +3,26 @@
 use std::{
     fmt,
     pin::Pin,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::Arc,
     task::{Context, Poll},
-    time::Duration,
 };
 
 use http::{Request, Response};
 use http_body::Body;
 use pin_project_lite::pin_project;
-use tokio::time::Instant;
-use tower::{BoxError, Service};
+use tower::{BoxError, Layer, Service};
 
 use crate::{
-    call::config::Config,
-    call::driver::Driver,
-    call::engine::Call,
-    call::transport::Transport,
+    call::{Client, Driver, Limits, ServiceTransport, Setup, Transport},
     error::RetryError,
+    layer::RetryLayer,
     policy::{DefaultPolicy, Policy},
-    replay::head::RequestHead,
-    replay::{Replayable, Resend},
-    settings::{RetryOptions, Timed},
+    replay::Replayable,
+    settings::RetryOptions,
+    stats::StopReason,
 };
+
+type Http<S, B, P> = ServiceTransport<Arc<Setup<P>>, S, B, P>;
 
 /// An HTTP client that retries. [`RetryLayer`](crate::RetryLayer) makes it.
 ///
@@ -32,26 +30,24 @@ use crate::{
 /// and unread. Dropping a future ends its call.
 pub struct Retry<S, P = DefaultPolicy> {
     pub(crate) inner: S,
-    pub(crate) shared: Arc<Shared<P>>,
+    pub(crate) setup: Arc<Setup<P>>,
 }
 
-/// Aligned to keep the `Arc`'s counter, which every call writes, off the settings' cache lines.
-#[repr(align(128))]
-pub(crate) struct Shared<P> {
-    pub(crate) config: Config,
-    pub(crate) policy: Arc<P>,
+impl<S, P> Layer<S> for RetryLayer<P> {
+    type Service = Retry<S, P>;
+
+    fn layer(&self, inner: S) -> Retry<S, P> {
+        Retry { inner, setup: Arc::new(self.setup.for_service()) }
+    }
 }
 
 impl<S, P> Retry<S, P> {
-    /// The inner service.
-    pub fn get_ref(&self) -> &S {
-        &self.inner
-    }
+    inner_accessors!();
 
     /// Waits until the inner service is ready, then sends the request.
     ///
     /// Nothing happens until the future is polled. A deadline that you set covers the wait for
-    /// readiness too; the default one starts after it.
+    /// readiness too.
     #[inline]
     pub fn send<B, R>(&self, request: Request<B>) -> SendFuture<S, S::Future, B, R, P>
     where
@@ -78,83 +74,42 @@ where
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), RetryError>> {
-        self.inner.poll_ready(cx).map_err(|error| RetryError::not_ready(error.into()))
+        self.inner.poll_ready(cx).map_err(not_ready)
     }
 
     #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        // Only this instance is ready. The clone is made ready before each retry.
-        let (http, options) = (Http::new(self.clone()), RetryOptions::of(request.extensions()));
-        let (call, body) = open(&self.shared.config, &*self.shared.policy, &options, &mut request);
-        ResponseFuture { driver: Driver::start(http, call, body, |_| self.inner.call(request)) }
+        // Only this instance is ready. The clone is made ready before any later attempt.
+        let (limits, http) =
+            (limits(&self.setup, &mut request), Http::new(self.setup.clone(), self.inner.clone()));
+        let driver = Driver::open(
+            http,
+            limits,
+            request,
+            |_| Poll::Ready(Ok(())),
+            |_, request| self.inner.call(request),
+        );
+        if driver.is_held_back() {
+            // What this instance has reserved may be what the clone will need.
+            self.inner = self.inner.clone();
+        }
+        ResponseFuture { driver }
     }
 }
 
-/// Opens a call: gives its state, and the means to make the request's body again.
-#[inline(always)]
-pub(crate) fn open<B: Replayable>(
-    config: &Config,
-    policy: &impl Policy,
-    options: &RetryOptions,
-    request: &mut Request<B>,
-) -> (Call, Resend<B>) {
-    let now = Instant::now();
-    let repeat = config.safety.admit(
-        request.method().is_idempotent(),
-        request.headers_mut(),
-        options.safe_to_repeat,
-    );
-    let call = Call::new(RequestHead::of(request), config.limits(options, repeat), now);
-    if let Some(Timed(timed)) = request.extensions().get() {
-        timed.store(call.limits.deadline != Duration::MAX, Relaxed);
-    }
-    let body = Resend::for_call(config, policy, &call, request.body_mut());
-    (call, body)
+#[inline]
+fn limits<B, P>(setup: &Setup<P>, request: &mut Request<B>) -> Limits {
+    Limits::new(
+        Client::Tower,
+        &setup.config.settings,
+        &RetryOptions::of(request.extensions()),
+        request,
+    )
 }
 
-/// A [`Retry`] as the transport of one call.
-pub(crate) struct Http<S, B, P> {
-    retry: Retry<S, P>,
-    body: std::marker::PhantomData<fn(B)>,
-}
-
-impl<S, B, P> Http<S, B, P> {
-    fn new(retry: Retry<S, P>) -> Self {
-        Self { retry, body: std::marker::PhantomData }
-    }
-}
-
-impl<S, B, R, P> Transport for Http<S, B, P>
-where
-    S: Service<Request<B>, Response = Response<R>>,
-    S::Error: Into<BoxError>,
-    B: Replayable,
-    R: Body,
-    P: Policy,
-{
-    type Body = B;
-    type Future = S::Future;
-    type Reply = Response<R>;
-
-    fn config(&self) -> &Config {
-        &self.retry.shared.config
-    }
-
-    fn policy(&self) -> &impl Policy {
-        &*self.retry.shared.policy
-    }
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
-        self.retry.inner.poll_ready(cx).map_err(Into::into)
-    }
-
-    fn send(&mut self, request: Request<B>) -> S::Future {
-        self.retry.inner.call(request)
-    }
-
-    fn receive(&mut self, output: Result<Response<R>, S::Error>) -> Result<Response<R>, BoxError> {
-        output.map_err(Into::into)
-    }
+#[cold]
+pub(super) fn not_ready(error: impl Into<BoxError>) -> RetryError {
+    RetryError::before_call(StopReason::NotReady, error.into())
 }
 
 pin_project! {
@@ -217,13 +172,10 @@ where
                 Sending::Sent { driver } => return driver.poll(cx),
                 Sending::Unsent { call } => call.take().expect("polled after a panic"),
             };
-            let (mut http, options) = (Http::new(retry), RetryOptions::of(request.extensions()));
-            let (call, body) = open(http.config(), http.policy(), &options, &mut request);
-            let driver = match http.poll_ready(cx) {
-                Poll::Ready(Ok(())) => Driver::start(http, call, body, |http| http.send(request)),
-                Poll::Ready(Err(error)) => Driver::start_unready(http, call, body, Err(error)),
-                Poll::Pending => Driver::start_unready(http, call, body, Ok(request)),
-            };
+            let (limits, http) =
+                (limits(&retry.setup, &mut request), Http::new(retry.setup, retry.inner));
+            let driver =
+                Driver::open(http, limits, request, |http| http.poll_ready(cx), Http::send);
             state.set(SendState::Sent { driver });
         }
     }
@@ -232,7 +184,7 @@ where
 impl<S: Clone, P> Clone for Retry<S, P> {
     #[inline]
     fn clone(&self) -> Self {
-        Self { inner: self.inner.clone(), shared: self.shared.clone() }
+        Self { inner: self.inner.clone(), setup: self.setup.clone() }
     }
 }
 

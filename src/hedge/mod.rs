@@ -1,30 +1,30 @@
 //! Cuts the latency tail by sending a second copy of a slow request.
 
-mod pace;
+mod delay;
 mod race;
 
 use std::{
     fmt,
-    sync::{Arc, Mutex},
+    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
 
-use futures_util::TryFutureExt;
+use futures_util::{TryFutureExt, future::Either};
 use http::{Method, Request, Response, header::UPGRADE};
 use tower::{BoxError, Layer, Service};
 
 use self::{
-    pace::{Pace, Rules},
+    delay::{Delay, Rules},
     race::Race,
 };
 use crate::{
-    call::config::{BoxFuture, Predicate},
-    host::table::{Host, Hosts},
+    call::{Inspect, Predicate},
+    error::BoxFuture,
+    host::{Key, Table},
     policy::{DefaultPolicy, Policy},
-    replay::head::RequestHead,
-    replay::{self, BodyFactory, Replayable, Resend},
-    settings::RetryOptions,
+    replay::{BodyFactory, Replayable},
+    settings::{DEFAULT_REPLAY_LIMIT, RetryOptions},
 };
 
 /// Sends a second copy of a request that is slower than usual for its host, and takes the first
@@ -42,15 +42,17 @@ use crate::{
 /// ```
 #[derive(Clone)]
 #[must_use]
-pub struct HedgeLayer(Shared);
+pub struct HedgeLayer(Arc<Hedging>);
 
 #[derive(Clone)]
-struct Shared {
+struct Hedging {
     rules: Rules,
     writes: bool,
     replay_limit: usize,
     is_transient: Arc<Predicate>,
-    paces: Arc<Mutex<Hosts<Pace>>>,
+    delays: Arc<Table<Delay>>,
+    /// The key of requests that name no host.
+    unnamed_host: Key,
 }
 
 /// A response extension that says which copy answered. It is absent if no hedge was sent.
@@ -64,13 +66,14 @@ pub enum Hedged {
 
 impl Default for HedgeLayer {
     fn default() -> Self {
-        Self(Shared {
+        Self(Arc::new(Hedging {
             rules: Rules { percentile: 0.95, max_extra_load: 0.1, fixed_delay: None },
             writes: false,
-            replay_limit: replay::DEFAULT_LIMIT,
+            replay_limit: DEFAULT_REPLAY_LIMIT,
             is_transient: Arc::new(|attempt| DefaultPolicy::new().classify(attempt).is_transient()),
-            paces: Arc::default(),
-        })
+            delays: Arc::default(),
+            unnamed_host: Key::unique(),
+        }))
     }
 }
 
@@ -86,7 +89,7 @@ impl HedgeLayer {
             (0.0..=1.0).contains(&percentile),
             "the percentile must be from 0 to 1, such as 0.95"
         );
-        self.0.rules.percentile = percentile;
+        Arc::make_mut(&mut self.0).rules.percentile = percentile;
         self
     }
 
@@ -98,13 +101,13 @@ impl HedgeLayer {
     #[track_caller]
     pub fn max_extra_load(mut self, share: f64) -> Self {
         assert!((0.0..=1.0).contains(&share), "the extra load must be from 0 to 1, such as 0.1");
-        self.0.rules.max_extra_load = share;
+        Arc::make_mut(&mut self.0).rules.max_extra_load = share;
         self
     }
 
     /// Hedges after this delay instead of at a percentile. The cap on extra load still applies.
     pub fn fixed_delay(mut self, delay: Duration) -> Self {
-        self.0.rules.fixed_delay = Some(delay);
+        Arc::make_mut(&mut self.0).rules.fixed_delay = Some(delay);
         self
     }
 
@@ -113,25 +116,47 @@ impl HedgeLayer {
     /// The copies race each other, and the loser may land after your next write. An answer other
     /// than 2xx waits for the other copy, which may be the one that did the work.
     pub fn hedge_writes(mut self) -> Self {
-        self.0.writes = true;
+        Arc::make_mut(&mut self.0).writes = true;
         self
     }
 
     /// The most bytes of a streamed request body to keep for a hedge. The default is 2 MiB.
     pub fn replay_limit(mut self, bytes: usize) -> Self {
-        self.0.replay_limit = bytes;
+        Arc::make_mut(&mut self.0).replay_limit = bytes;
         self
     }
 
     /// Which responses are failures that should wait for the other copy. The default is
     /// [`DefaultPolicy`]. Only [`Policy::classify`] is used.
     pub fn policy(mut self, policy: impl Policy + Send + Sync + 'static) -> Self {
-        self.0.is_transient = Arc::new(move |attempt| policy.classify(attempt).is_transient());
+        Arc::make_mut(&mut self.0).is_transient =
+            Arc::new(move |attempt| policy.classify(attempt).is_transient());
         self
+    }
+
+    /// Sends `request` through `service`, which is ready.
+    #[inline]
+    pub(crate) fn send<S, B>(
+        &self,
+        service: &mut S,
+        mut request: Request<B>,
+    ) -> impl Future<Output = Result<S::Response, BoxError>> + Send + use<S, B>
+    where
+        S: Service<Request<B>, Response: Inspect + Send, Error: Into<BoxError>, Future: Send>
+            + Clone
+            + Send,
+        B: Replayable + Send,
+    {
+        if !self.0.may_hedge(&request) {
+            return Either::Left(service.call(request).map_err(Into::into));
+        }
+        let race = Race::new(self.0.clone(), &mut request);
+        let first = service.call(request);
+        Either::Right(race.run(service.clone(), first))
     }
 }
 
-impl Shared {
+impl Hedging {
     fn may_hedge<B: 'static>(&self, request: &Request<B>) -> bool {
         let (method, extensions) = (request.method(), request.extensions());
         let repeatable = match RetryOptions::of(extensions).safe_to_repeat {
@@ -149,16 +174,20 @@ impl<S> Layer<S> for HedgeLayer {
     type Service = Hedge<S>;
 
     fn layer(&self, inner: S) -> Hedge<S> {
-        Hedge { inner, shared: Arc::new(self.0.clone()), unnamed_host: Host::unique() }
+        let hedging = Hedging { unnamed_host: Key::unique(), ..Hedging::clone(&self.0) };
+        Hedge { inner, layer: Self(Arc::new(hedging)) }
     }
 }
 
 /// The service that [`HedgeLayer`] makes.
 #[derive(Clone)]
 pub struct Hedge<S> {
-    inner: S,
-    shared: Arc<Shared>,
-    unnamed_host: Host,
+    pub(crate) inner: S,
+    pub(crate) layer: HedgeLayer,
+}
+
+impl<S> Hedge<S> {
+    inner_accessors!();
 }
 
 impl<S, B, R> Service<Request<B>> for Hedge<S>
@@ -178,19 +207,8 @@ where
         self.inner.poll_ready(cx).map_err(Into::into)
     }
 
-    fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        if !self.shared.may_hedge(&request) {
-            return Box::pin(self.inner.call(request).map_err(Into::into));
-        }
-        let (head, replay) = (RequestHead::of(&request), request.body().replay());
-        let body = Resend::new(request.body_mut(), replay, self.shared.replay_limit);
-        let race = Race {
-            shared: self.shared.clone(),
-            host: self.unnamed_host.unless(head.origin()),
-            head,
-            body,
-        };
-        Box::pin(race.run(self.inner.clone(), self.inner.call(request)))
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        Box::pin(self.layer.send(&mut self.inner, request))
     }
 }
 

@@ -1,32 +1,31 @@
 //! Runs one hedged call.
 
-use std::{future::poll_fn, pin::pin, sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc};
 
 use futures_util::future::{Either, select};
-use http::{Request, Response};
-use tokio::time::Instant;
+use http::Request;
 use tower::{BoxError, Service, ServiceExt};
 
-use super::{Hedged, Shared, pace::Pace};
+use super::{Hedged, Hedging, delay::Delay};
 use crate::{
-    host::table::{self, Host},
-    policy::attempt::{Attempt, Outcome, ResponseHead, Setting},
-    replay::head::RequestHead,
-    replay::{Replayable, Resend},
-    time::Timer,
+    call::{Inspect, events, neighbours::HedgeLink, outcome},
+    host::{Key, Lease},
+    policy::Attempt,
+    replay::{Reader, Replayable, Replayer, RequestHead},
+    time::{self, Time},
 };
 
 pub(super) struct Race<B> {
-    pub(super) shared: Arc<Shared>,
-    pub(super) host: Host,
-    pub(super) head: RequestHead,
-    pub(super) body: Resend<B>,
+    hedging: Arc<Hedging>,
+    host: Key,
+    head: RequestHead,
+    body: Replayer<B>,
 }
 
 /// How much the caller wants an outcome, least first. Only `Final` ends a race early.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Worth {
-    Unsent,
+enum Rank {
+    Unprocessed,
     Error,
     Retryable,
     /// A write that was turned down, perhaps because the other copy had been applied.
@@ -34,120 +33,166 @@ enum Worth {
     Final,
 }
 
+/// The second copy, in flight.
+struct Second<F> {
+    response: F,
+    sent: Time,
+    member: Option<Lease>,
+}
+
 impl<B: Replayable> Race<B> {
-    pub(super) async fn run<S, R>(
+    #[inline]
+    pub(super) fn new(hedging: Arc<Hedging>, request: &mut Request<B>) -> Self {
+        let (head, replay) = (RequestHead::of(request), request.body().replay());
+        let body = Replayer::new(&head, request.body_mut(), Some(replay), hedging.replay_limit);
+        let group = link(&head).and_then(HedgeLink::group_key);
+        let host = group.unwrap_or_else(|| Key::of_request(&head, hedging.unnamed_host));
+        Self { hedging, host, head, body }
+    }
+
+    pub(super) async fn run<S>(
         mut self,
         service: S,
         first: S::Future,
-    ) -> Result<Response<R>, BoxError>
+    ) -> Result<S::Response, BoxError>
     where
-        S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>>,
+        S: Service<Request<B>, Response: Inspect, Error: Into<BoxError>>,
     {
-        let started = Instant::now();
-        let due = self.pace(|pace| pace.begin(&self.shared.rules)).map(|delay| (started, delay));
-        let mut first = pin!(async { first.await.map_err(Into::into) });
-        let mut late = false;
-        let second = {
+        let (rules, started) = (self.hedging.rules, Time::now());
+        let delay = self.delay(|delay| delay.begin(&rules));
+        let mut first = pin!(futures_util::TryFutureExt::map_err(first, Into::into));
+        // `Err` is the first copy's result, if it came before a hedge was due.
+        let due = match select(
+            first.as_mut(),
+            pin!(time::wait_until(delay.map_or(Time::Never, |delay| started + delay))),
+        )
+        .await
+        {
+            Either::Left((result, _)) => Err(result),
+            Either::Right(_) => Ok(delay.unwrap_or_default()),
+        };
+        let delay = match due {
+            Ok(delay) => delay,
+            Err(result) => {
+                // A quick failure says nothing of how long an answer takes.
+                if self.rank(&result) >= Rank::Refusal {
+                    self.delay(|delay| delay.answered(&rules, || Time::now() - started));
+                }
+                return self.finish(result, None);
+            }
+        };
+        self.delay(|tracked| tracked.late(&rules, delay));
+        // Few calls come this far, so the others need no room for what follows.
+        Box::pin(async move {
             // The first copy is polled meanwhile, since the hedge may be waiting for its permit.
-            let hedge = pin!(self.hedge(service, due, &mut late));
-            match select(first.as_mut(), hedge).await {
+            let second = match select(first.as_mut(), pin!(self.send_second(service))).await {
                 Either::Left((result, _)) => Err(Some(result)),
                 Either::Right((second, _)) => second.ok_or(None),
-            }
-        };
-        let (result, hedged) = match second {
-            Err(Some(result)) => (result, None),
-            Err(None) => (first.await, None),
-            Ok(second) => {
-                let second = pin!(async { second.await.map_err(Into::into) });
-                let (early, other, winner, runner_up) = match select(first, second).await {
-                    Either::Left((early, other)) => {
-                        (early, Either::Left(other), Hedged::FirstWon, Hedged::HedgeWon)
-                    }
-                    Either::Right((early, other)) => {
-                        (early, Either::Right(other), Hedged::HedgeWon, Hedged::FirstWon)
-                    }
-                };
-                let worth = self.worth(&early);
-                // If the body failed, the other copy may never end.
-                let other = if worth == Worth::Final || self.body.has_failed() {
-                    None
-                } else {
-                    Some(other.await)
-                };
-                match other.filter(|other| self.worth(other) > worth) {
-                    Some(other) => (other, Some(runner_up)),
-                    None => (early, Some(winner)),
+            };
+            let Second { response, sent, member } = match second {
+                Ok(second) => second,
+                Err(Some(result)) => return self.finish(result, None),
+                Err(None) => {
+                    let result = first.await;
+                    return self.finish(result, None);
                 }
+            };
+            let (result, winner) =
+                self.race(first, async { response.await.map_err(Into::into) }).await;
+            let hedge_won = winner == Hedged::HedgeWon && self.rank(&result) >= Rank::Refusal;
+            // A hedge that was slow too, and won by luck, has saved nothing.
+            self.delay(|tracked| {
+                tracked.hedged(hedge_won && Time::now() - sent <= delay.saturating_mul(2))
+            });
+            if let (Some(link), Some(member), true) = (link(&self.head), member, hedge_won) {
+                link.hedge_won(member);
             }
-        };
-        // A quick failure says nothing of how long an answer takes.
-        if !late && self.worth(&result) >= Worth::Refusal {
-            self.pace(|pace| pace.answered(&self.shared.rules, started.elapsed()));
-        }
-        self.finish(result, hedged)
+            self.finish(result, Some(winner))
+        })
+        .await
     }
 
-    /// Sends the second copy when it is due, if it may be sent.
-    async fn hedge<S: Service<Request<B>>>(
+    async fn send_second<S: Service<Request<B>>>(
         &mut self,
         mut service: S,
-        due: Option<(Instant, Duration)>,
-        late: &mut bool,
-    ) -> Option<S::Future> {
-        let (mut timer, due) = (pin!(Timer::default()), due?);
-        poll_fn(|cx| timer.as_mut().poll(due, cx)).await;
-        *late = true;
-        self.pace(|pace| pace.late(&self.shared.rules));
+    ) -> Option<Second<S::Future>> {
         service.ready().await.ok()?;
-        self.pace(Pace::spend).then_some(())?;
-        Some(service.call(Request::from_parts(self.head.to_parts(), self.body.fork()?)))
+        self.body.check().ok()?;
+        self.delay(Delay::spend).then_some(())?;
+        let mut request = Request::from_parts(self.head.to_parts(), self.body.copy()?);
+        // The first copy must not be left behind by a hedge that may yet fail.
+        self.body.upload.prefer(Reader::First);
+        let member = link(&self.head).and_then(HedgeLink::other_member);
+        member.iter().for_each(|member| member.address(request.uri_mut()));
+        link(&self.head).into_iter().for_each(|link| events::hedge_sent(link, request.uri()));
+        Some(Second { response: service.call(request), sent: Time::now(), member })
     }
 
-    fn pace<T>(&self, change: impl FnOnce(&mut Pace) -> T) -> T {
-        change(table::lock(&self.shared.paces).entry(self.host, drop))
-    }
-
-    fn worth<R>(&self, result: &Result<Response<R>, BoxError>) -> Worth {
-        let attempt = Attempt {
-            number: 1,
-            request: &self.head,
-            outcome: outcome(result),
-            setting: &Setting::default(),
+    async fn race<R: Inspect>(
+        &mut self,
+        first: impl Future<Output = Result<R, BoxError>>,
+        second: impl Future<Output = Result<R, BoxError>>,
+    ) -> (Result<R, BoxError>, Hedged) {
+        let (first, second) = (pin!(first), pin!(second));
+        let (early, other, winner, runner_up) = match select(first, second).await {
+            Either::Left((early, other)) => {
+                (early, Either::Left(other), Hedged::FirstWon, Hedged::HedgeWon)
+            }
+            Either::Right((early, other)) => {
+                (early, Either::Right(other), Hedged::HedgeWon, Hedged::FirstWon)
+            }
         };
+        let (rank, upload) = (self.rank(&early), &self.body.upload);
+        // The other copy may never end if the body failed, or if it has fallen too far behind.
+        if rank == Rank::Final || upload.has_failed() || !upload.prefer(runner_up.reader()) {
+            return (early, winner);
+        }
+        let other = other.await;
+        if self.rank(&other) > rank { (other, runner_up) } else { (early, winner) }
+    }
+
+    #[inline]
+    fn delay<T>(&self, change: impl FnOnce(&mut Delay) -> T) -> T {
+        self.hedging.delays.update(self.host, change)
+    }
+
+    fn rank(&self, result: &Result<impl Inspect, BoxError>) -> Rank {
+        let attempt = Attempt::new(&self.head, outcome(result));
         match attempt.status() {
-            None if attempt.is_unsent() => Worth::Unsent,
-            None => Worth::Error,
-            Some(_) if (self.shared.is_transient)(&attempt) => Worth::Retryable,
-            Some(status) if !status.is_success() && !self.head.method().is_safe() => Worth::Refusal,
-            Some(_) => Worth::Final,
+            None if attempt.is_unprocessed() => Rank::Unprocessed,
+            None => Rank::Error,
+            Some(_) if (self.hedging.is_transient)(&attempt) => Rank::Retryable,
+            Some(status) if !status.is_success() && !self.head.method().is_safe() => Rank::Refusal,
+            Some(_) => Rank::Final,
         }
     }
 
-    fn finish<R>(
-        self,
-        result: Result<Response<R>, BoxError>,
+    #[inline]
+    fn finish<R: Inspect>(
+        &self,
+        result: Result<R, BoxError>,
         hedged: Option<Hedged>,
-    ) -> Result<Response<R>, BoxError> {
-        let mut response = result.map_err(|error| {
-            let cause =
-                self.body.take_failure().and_then(|cause| cause.unless_in(Outcome::Error(&*error)));
-            cause.unwrap_or(error)
-        })?;
-        match hedged {
-            Some(Hedged::HedgeWon) => self.body.deliver(),
-            _ => self.body.deliver_first(),
-        }
+    ) -> Result<R, BoxError> {
+        let upload = &self.body.upload;
+        let mut response =
+            result.map_err(|error| upload.take_failure(Some(&*error)).unwrap_or(error))?;
+        upload.deliver(hedged.map_or(Reader::First, Hedged::reader));
         if let Some(hedged) = hedged {
-            response.extensions_mut().insert(hedged);
+            response.attach(hedged);
         }
         Ok(response)
     }
 }
 
-fn outcome<R>(result: &Result<Response<R>, BoxError>) -> Outcome<'_> {
-    match result {
-        Ok(response) => Outcome::Response(ResponseHead::of(response)),
-        Err(error) => Outcome::Error(&**error),
+impl Hedged {
+    fn reader(self) -> Reader {
+        match self {
+            Self::FirstWon => Reader::First,
+            Self::HedgeWon => Reader::Newest,
+        }
     }
+}
+
+fn link(head: &RequestHead) -> Option<&HedgeLink> {
+    head.extensions().get::<Arc<HedgeLink>>().map(|link| &**link)
 }

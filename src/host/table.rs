@@ -1,129 +1,166 @@
-//! A bounded table of per-host state, for the budget and the hedge.
+//! A bounded table of per-host state.
 
 use std::{
     collections::HashMap,
-    hash::{BuildHasher, Hasher, RandomState},
-    sync::{LazyLock, Mutex, MutexGuard, PoisonError},
+    hash::{BuildHasherDefault, Hasher},
+    sync::{
+        Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed},
+    },
 };
 
-/// The most hosts in one table. One more evicts the half that was used least recently.
-pub(crate) const MAX_HOSTS: usize = 10_000;
+use super::key::{Key, SLOTS};
 
-/// A scheme and authority, without userinfo or a default port.
-pub(crate) struct Origin<'a> {
-    scheme: &'a [u8],
-    host: &'a [u8],
+/// One more entry than this evicts those of the less recently used half that are not in use.
+const MAX_ENTRIES: usize = 10_000;
+
+pub(crate) trait Entry: Default {
+    /// Whether a call relies on the entry now.
+    fn is_in_use(&self) -> bool;
+
+    /// Whether the entry says anything that its absence would not.
+    fn is_worth_keeping(&self) -> bool;
 }
 
-impl<'a> Origin<'a> {
-    pub(crate) fn new(scheme: &'a [u8], authority: &'a [u8]) -> Option<Self> {
-        let host = authority.rsplit(|&byte| byte == b'@').next().filter(|host| !host.is_empty())?;
-        let default_port: &[u8] = if scheme == b"https" { b":443" } else { b":80" };
-        Some(Self { scheme, host: host.strip_suffix(default_port).unwrap_or(host) })
-    }
-}
-
-/// A keyed hash of an [`Origin`], so that an entry's size does not depend on the host's name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Host(u64);
-
-impl Host {
-    /// A key that equals no other, for requests that name no host.
-    pub(crate) fn unique() -> Self {
-        Self(rand::random())
-    }
-
-    /// The key for `origin`, or this one if there is none.
-    pub(crate) fn unless(self, origin: Option<Origin<'_>>) -> Self {
-        static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-        let Some(origin) = origin else { return self };
-        let mut hasher = KEY.build_hasher();
-        hasher.write(origin.scheme);
-        hasher.write_u8(b':');
-        if origin.host.iter().any(u8::is_ascii_uppercase) {
-            hasher.write(&origin.host.to_ascii_lowercase());
-        } else {
-            hasher.write(origin.host);
-        }
-        Self(hasher.finish())
-    }
-
-    pub(crate) fn slot(self, slots: usize) -> usize {
-        self.0 as usize % slots
-    }
+pub(crate) struct Table<V> {
+    entries: Mutex<Entries<V>>,
+    /// With these counts, a call to a host that has no entry can see so without the lock.
+    len: AtomicUsize,
+    len_by_slot: [AtomicU32; SLOTS as usize],
 }
 
 #[derive(Default)]
-pub(crate) struct Hosts<V> {
-    /// Each value with the time of its last use, on `clock`.
-    entries: HashMap<Host, (u64, V)>,
-    clock: u64,
+struct Entries<V> {
+    /// Each value with the number of its last use.
+    map: HashMap<Key, (u64, Box<V>), BuildHasherDefault<Prehashed>>,
+    uses: u64,
+    /// How many entries the last eviction left.
+    survivors: usize,
 }
 
-impl<V: Default> Hosts<V> {
-    pub(crate) fn len(&self) -> usize {
-        self.entries.len()
-    }
-
-    pub(crate) fn contains(&self, host: Host) -> bool {
-        self.entries.contains_key(&host)
-    }
-
-    pub(crate) fn remove(&mut self, host: Host) {
-        self.entries.remove(&host);
-    }
-
-    /// The host's entry, made if it is missing. `evicted` hears of each host that makes room.
-    pub(crate) fn entry(&mut self, host: Host, mut evicted: impl FnMut(Host)) -> &mut V {
-        if self.len() >= MAX_HOSTS && !self.contains(host) {
-            let mut uses: Vec<u64> = self.entries.values().map(|(used, _)| *used).collect();
-            let median = *uses.select_nth_unstable(MAX_HOSTS / 2).1;
-            self.entries
-                .extract_if(|_, (used, _)| *used < median)
-                .for_each(|(host, _)| evicted(host));
+impl<V: Entry> Default for Table<V> {
+    fn default() -> Self {
+        Self {
+            entries: Mutex::default(),
+            len: AtomicUsize::new(0),
+            len_by_slot: [const { AtomicU32::new(0) }; SLOTS as usize],
         }
-        self.clock += 1;
-        let (used, value) = self.entries.entry(host).or_default();
-        *used = self.clock;
-        value
     }
 }
 
-/// Locks a table. No user code runs under these locks, so poison would mean nothing.
-pub(crate) fn lock<V>(hosts: &Mutex<Hosts<V>>) -> MutexGuard<'_, Hosts<V>> {
-    hosts.lock().unwrap_or_else(PoisonError::into_inner)
+impl<V: Entry> Table<V> {
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.len.load(Relaxed)
+    }
+
+    /// Whether the host, or one of its rate limits, may have an entry. This takes no lock.
+    #[inline]
+    pub(crate) fn may_hold(&self, key: Key) -> bool {
+        self.len_by_slot[key.slot()].load(Relaxed) > 0
+    }
+
+    /// Changes an entry, which is made if it is missing.
+    pub(crate) fn update<T>(&self, key: Key, change: impl FnOnce(&mut V) -> T) -> T {
+        let entries = &mut *lock(&self.entries);
+        if entries.map.len() >= MAX_ENTRIES.max(entries.survivors * 3 / 2) {
+            self.evict(entries);
+        }
+        let (used, value) = entries.map.entry(key).or_insert_with(|| {
+            self.len_by_slot[key.slot()].fetch_add(1, Relaxed);
+            Default::default()
+        });
+        entries.uses += 1;
+        *used = entries.uses;
+        let result = change(value);
+        if !value.is_in_use() && !value.is_worth_keeping() {
+            entries.map.remove(&key);
+            self.len_by_slot[key.slot()].fetch_sub(1, Relaxed);
+        }
+        self.len.store(entries.map.len(), Relaxed);
+        result
+    }
+
+    /// What `read` says of each entry.
+    pub(crate) fn read_all<T>(&self, read: impl Fn(&V) -> Option<T>) -> Vec<T> {
+        lock(&self.entries).map.values().filter_map(|(_, value)| read(value)).collect()
+    }
+
+    #[cold]
+    fn evict(&self, entries: &mut Entries<V>) {
+        let mut uses: Vec<u64> = entries.map.values().map(|(used, _)| *used).collect();
+        let median = *uses.select_nth_unstable(entries.map.len() / 2).1;
+        let old = entries.map.extract_if(|_, (used, value)| *used < median && !value.is_in_use());
+        old.for_each(|(key, _)| _ = self.len_by_slot[key.slot()].fetch_sub(1, Relaxed));
+        entries.survivors = entries.map.len();
+    }
+}
+
+/// Locks shared state. None of the user's hooks runs under these locks, so poison means nothing.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A key is a hash already.
+#[derive(Default)]
+struct Prehashed(u64);
+
+impl Hasher for Prehashed {
+    fn write(&mut self, _: &[u8]) {
+        unreachable!("a key is one u64");
+    }
+
+    fn write_u64(&mut self, key: u64) {
+        // All of a host's rate limits have the same low bits.
+        self.0 = key ^ key >> 32;
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn key(uri: &str) -> Host {
-        Host(0).unless(crate::RequestHead::of(&http::Request::get(uri).body(()).unwrap()).origin())
+    #[derive(Default)]
+    struct Counter {
+        count: u32,
+        in_use: bool,
+    }
+
+    impl Entry for Counter {
+        fn is_in_use(&self) -> bool {
+            self.in_use
+        }
+
+        fn is_worth_keeping(&self) -> bool {
+            self.count > 0
+        }
     }
 
     #[test]
-    fn spellings_of_one_origin_share_a_key() {
-        for same in ["https://A.test/x", "https://me:pw@a.test", "https://a.test:443"] {
-            assert_eq!(key(same), key("https://a.test"), "{same}");
+    fn it_is_bounded_and_keeps_what_is_recent_or_in_use() {
+        let (table, recent, in_use) = (Table::<Counter>::default(), Key::unique(), Key::unique());
+        table.update(in_use, |entry| entry.in_use = true);
+        for _ in 0..100_000 {
+            table.update(recent, |entry| entry.count += 1);
+            table.update(Key::unique(), |entry| entry.count += 1);
+            assert!(table.len() <= MAX_ENTRIES);
         }
-        assert_eq!(key("http://a.test:80"), key("http://a.test"));
-        for other in ["http://a.test", "https://a.test:80", "https://b.test"] {
-            assert_ne!(key(other), key("https://a.test"), "{other}");
-        }
-        assert_eq!(key("/relative"), Host(0));
+        assert_eq!(table.update(recent, |entry| entry.count), 100_000);
+        assert!(table.update(in_use, |entry| entry.in_use));
+        let counted: u32 = table.len_by_slot.iter().map(|len| len.load(Relaxed)).sum();
+        assert_eq!(counted as usize, table.len());
     }
 
     #[test]
-    fn the_table_is_bounded_and_keeps_a_host_in_use() {
-        let (mut hosts, mut evicted) = (Hosts::<u32>::default(), 0);
-        for n in 1..100_000 {
-            *hosts.entry(Host(0), |_| evicted += 1) += 1;
-            hosts.entry(Host(n), |_| evicted += 1);
-            assert!(hosts.len() <= MAX_HOSTS);
-            assert_eq!(evicted > 0, n >= MAX_HOSTS as u64);
-        }
-        assert_eq!(*hosts.entry(Host(0), drop), 99_999);
-        assert_eq!(evicted + hosts.len(), 100_000);
+    fn an_entry_that_says_nothing_is_removed() {
+        let (table, key) = (Table::<Counter>::default(), Key::unique());
+        table.update(key, |entry| entry.count = 1);
+        assert!(table.may_hold(key) && table.may_hold(key.for_tenant(|hasher| hasher.write_u8(1))));
+        table.update(key, |entry| entry.count = 0);
+        assert!(!table.may_hold(key) && table.len() == 0);
     }
 }

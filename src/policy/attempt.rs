@@ -3,19 +3,25 @@
 use std::{
     error::Error,
     fmt,
-    sync::Arc,
     time::{Duration, SystemTime},
 };
 
 use bytes::Bytes;
-use http::{Extensions, HeaderMap, Response, StatusCode, Version};
+use http::{Extensions, HeaderMap, Response, StatusCode, Uri, Version};
 use tower::timeout::error::Elapsed;
 
-use crate::{
-    policy::cause::{self, Cause, DynError},
-    policy::hints::parse_retry_after,
-    replay::head::RequestHead,
+use super::{
+    describe::describe,
+    errors::{self, ErrorClass},
+    hints::parse_retry_after,
 };
+use crate::{
+    error::{DynError, TimedOut},
+    replay::RequestHead,
+    time::Time,
+};
+
+pub(crate) type WallClock = dyn Fn() -> SystemTime + Send + Sync;
 
 /// A finished attempt: the request's head, and the response's head or the error.
 ///
@@ -25,7 +31,14 @@ pub struct Attempt<'a> {
     pub(crate) number: u32,
     pub(crate) request: &'a RequestHead,
     pub(crate) outcome: Outcome<'a>,
-    pub(crate) setting: &'a Setting,
+    /// The URI that was sent, if it is not the request's own.
+    pub(crate) moved_to: Option<&'a Uri>,
+    pub(crate) deadline: Time,
+    pub(crate) wall_clock: Option<&'a WallClock>,
+    pub(crate) redirects_disabled: bool,
+    /// The attempt failed before the client had read anything of its streamed body.
+    #[cfg_attr(not(feature = "grpc"), allow(dead_code))]
+    pub(crate) body_unread: bool,
 }
 
 /// A response's status, version, headers and extensions.
@@ -41,17 +54,27 @@ pub struct ResponseHead<'a> {
 pub(crate) enum Outcome<'a> {
     Response(ResponseHead<'a>),
     Error(&'a DynError),
-    /// Our own timer fired, at this limit.
-    TimedOut(Duration),
     /// An operation that is not HTTP succeeded.
     Value,
 }
 
-/// What is needed, beyond an outcome itself, to read it correctly.
-#[derive(Clone, Default)]
-pub(crate) struct Setting {
-    pub(crate) wall_clock: Option<Arc<dyn Fn() -> SystemTime + Send + Sync>>,
-    pub(crate) redirects_disabled: bool,
+impl Outcome<'_> {
+    #[inline]
+    pub(crate) fn is_answer(self) -> bool {
+        !matches!(self, Self::Error(_))
+    }
+
+    /// Which of the call's own limits ended the attempt, if one did.
+    #[inline]
+    pub(crate) fn timed_out(self) -> Option<TimedOut> {
+        let Self::Error(error) = self else { return None };
+        error.downcast_ref().copied()
+    }
+
+    #[inline]
+    pub(crate) fn is_clients_error(self) -> bool {
+        !self.is_answer() && self.timed_out().is_none()
+    }
 }
 
 /// The response extension in which `BufferResponseLayer` shows the body to policies.
@@ -59,6 +82,36 @@ pub(crate) struct Setting {
 pub(crate) struct WholeBody(pub(crate) Bytes);
 
 impl<'a> Attempt<'a> {
+    #[inline]
+    pub(crate) fn new(request: &'a RequestHead, outcome: Outcome<'a>) -> Self {
+        Self {
+            number: 1,
+            request,
+            outcome,
+            moved_to: None,
+            deadline: Time::Never,
+            wall_clock: None,
+            redirects_disabled: false,
+            body_unread: false,
+        }
+    }
+
+    /// A first attempt that got `response`, for [testing](crate::guide::testing) a policy.
+    pub fn from_response<B>(request: &'a RequestHead, response: &'a Response<B>) -> Self {
+        Self::new(request, Outcome::Response(ResponseHead::of(response)))
+    }
+
+    /// A first attempt that failed with `error`, for testing a policy.
+    pub fn from_error(request: &'a RequestHead, error: &'a (dyn Error + 'static)) -> Self {
+        Self::new(request, Outcome::Error(error))
+    }
+
+    /// The same attempt with another [`number`](Self::number), for testing a policy.
+    #[must_use]
+    pub fn with_number(self, number: u32) -> Self {
+        Self { number, ..self }
+    }
+
     /// Which attempt this was, counting from 1.
     pub fn number(&self) -> u32 {
         self.number
@@ -67,6 +120,18 @@ impl<'a> Attempt<'a> {
     /// The head of the request, as the caller gave it.
     pub fn request(&self) -> &'a RequestHead {
         self.request
+    }
+
+    /// Where the attempt went. That is the request's own URI, unless
+    /// [`Endpoints`](crate::Endpoints) or [`prepare_retry`](crate::RetryLayer::prepare_retry)
+    /// changed it.
+    pub fn sent_to(&self) -> &'a Uri {
+        self.moved_to.unwrap_or_else(|| self.request.uri())
+    }
+
+    /// The time from now until the call's [`deadline`](crate::RetryLayer::deadline), if one is set.
+    pub fn time_left(&self) -> Option<Duration> {
+        (self.deadline != Time::Never).then(|| self.deadline - Time::now())
     }
 
     /// The head of the response, if there was one.
@@ -88,29 +153,44 @@ impl<'a> Attempt<'a> {
     pub fn error(&self) -> Option<&'a (dyn Error + 'static)> {
         static ELAPSED: Elapsed = Elapsed::new();
         match self.outcome {
+            Outcome::Error(error) if error.is::<TimedOut>() => Some(&ELAPSED),
             Outcome::Error(error) => Some(error),
-            Outcome::TimedOut(_) => Some(&ELAPSED),
             Outcome::Response(_) | Outcome::Value => None,
         }
     }
 
     /// Whether the attempt timed out, in this layer or below it.
     pub fn is_timeout(&self) -> bool {
-        self.error().is_some_and(cause::is_timeout)
+        self.error().is_some_and(errors::is_timeout)
     }
 
     /// The delay that the response asks for. See [`parse_retry_after`].
     pub fn retry_after(&self) -> Option<Duration> {
-        let now = || self.setting.wall_clock.as_ref().map_or_else(SystemTime::now, |clock| clock());
-        parse_retry_after(self.response()?.headers, now())
+        parse_retry_after(self.response()?.headers, self.wall_time())
     }
 
-    pub(crate) fn cause(&self) -> Option<Cause> {
-        Some(Cause::of(self.error()?, !self.setting.redirects_disabled))
+    pub(crate) fn wall_time(&self) -> SystemTime {
+        self.wall_clock.map_or_else(SystemTime::now, |clock| clock())
     }
 
-    pub(crate) fn is_unsent(&self) -> bool {
-        self.cause().is_some_and(|cause| cause.unsent)
+    /// The server's own advice, in `x-should-retry`.
+    pub(crate) fn should_retry(&self) -> Option<bool> {
+        let advice = self.response()?.headers.get("x-should-retry")?.to_str().ok()?;
+        advice.trim().to_ascii_lowercase().parse().ok()
+    }
+
+    /// Whether a client that follows redirects ended at another URL than it was given.
+    pub(crate) fn was_redirected(&self, answered_by: Option<&str>) -> bool {
+        let is_same = |url: &str| url.parse::<Uri>().is_ok_and(|url| url == *self.sent_to());
+        !self.redirects_disabled && answered_by.is_some_and(|url| !is_same(url))
+    }
+
+    pub(crate) fn error_class(&self) -> Option<ErrorClass> {
+        Some(ErrorClass::of(self.error()?, !self.redirects_disabled))
+    }
+
+    pub(crate) fn is_unprocessed(&self) -> bool {
+        self.error_class().is_some_and(|class| class.unprocessed)
     }
 }
 
@@ -155,8 +235,7 @@ impl fmt::Display for Attempt<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.outcome {
             Outcome::Response(head) => head.status.fmt(f),
-            Outcome::Error(error) => f.write_str(&cause::describe(error)),
-            Outcome::TimedOut(limit) => write!(f, "timed out after {limit:?}"),
+            Outcome::Error(error) => f.write_str(&describe(error)),
             Outcome::Value => f.write_str("succeeded"),
         }
     }

@@ -2,89 +2,73 @@
 
 use std::time::Duration;
 
-use rand::{RngExt, rngs::SmallRng};
+use rand::{RngExt, SeedableRng, rngs::SmallRng};
 
-/// How a backoff is randomised, so that calls that failed together do not retry together.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Jitter {
-    /// Anything from zero to the whole backoff.
-    #[default]
-    Full,
-    /// From half of the backoff to all of it.
-    Equal,
-    /// Exactly the backoff.
-    None,
-}
+use crate::settings::{Jitter, RetryAfter, Settings};
 
-/// What to do with a delay that the server asks for, in `Retry-After` or a header like it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum RetryAfter {
-    /// Wait that long, but at most [`max_delay`](crate::RetryLayer::max_delay).
-    #[default]
-    Capped,
-    /// Never retry early: wait in full, or stop at once if that would pass the deadline.
-    Strict,
-    /// Use the ordinary backoff.
-    Ignore,
-}
-
-#[derive(Clone, Copy, Debug)]
+/// One call's waits.
 pub(crate) struct Backoff {
-    pub(crate) base: Duration,
-    pub(crate) max: Duration,
-    pub(crate) jitter: Jitter,
-    pub(crate) retry_after: RetryAfter,
-    /// gRPC's pushback is obeyed to the letter, zero included, and restarts the backoff (gRFC A6).
-    pub(crate) pushback: bool,
-}
-
-impl Default for Backoff {
-    fn default() -> Self {
-        Self {
-            base: Duration::from_millis(300),
-            max: Duration::from_secs(20),
-            jitter: Jitter::default(),
-            retry_after: RetryAfter::default(),
-            pushback: false,
-        }
-    }
+    rng: SmallRng,
+    doublings: u32,
+    /// How much jitter has taken off the waits that were capped.
+    shaved: Duration,
 }
 
 impl Backoff {
-    /// The wait that has been doubled `doublings` times.
-    pub(crate) fn exponential(&self, doublings: u32, rng: &mut SmallRng) -> Duration {
-        let nanos = self.base.as_nanos().saturating_mul(2u128.saturating_pow(doublings));
-        let ceiling =
-            u64::try_from(nanos).map_or(Duration::MAX, Duration::from_nanos).min(self.max);
-        match self.jitter {
-            Jitter::Full => up_to(ceiling, rng),
-            Jitter::Equal => ceiling - up_to(ceiling / 2, rng),
+    pub(crate) fn new(seed: u64) -> Self {
+        Self { rng: SmallRng::seed_from_u64(seed), doublings: 0, shaved: Duration::ZERO }
+    }
+
+    /// The next ordinary wait. Each is twice the one before.
+    pub(crate) fn exponential(&mut self, settings: &Settings) -> Duration {
+        let nanos =
+            settings.base_delay.as_nanos().saturating_mul(2u128.saturating_pow(self.doublings));
+        let ceiling = u64::try_from(nanos)
+            .map_or(Duration::MAX, Duration::from_nanos)
+            .min(settings.max_delay);
+        self.doublings = self.doublings.saturating_add(1);
+        match settings.jitter {
+            Jitter::Full => self.up_to(ceiling),
+            Jitter::Equal => ceiling - self.up_to(ceiling / 2),
             Jitter::None => ceiling,
         }
     }
 
-    /// The wait for a server's `hint`, if it replaces the backoff. `left` is the call's time left.
-    pub(crate) fn hinted(
-        &self,
-        hint: Duration,
+    /// The wait for a delay that the server `named`, if that replaces the ordinary one.
+    /// `left` is the call's time left.
+    pub(crate) fn named(
+        &mut self,
+        settings: &Settings,
+        named: Duration,
         left: Duration,
-        rng: &mut SmallRng,
     ) -> Option<Duration> {
-        let cap = match self.retry_after {
+        let cap = match settings.retry_after() {
             RetryAfter::Ignore => return None,
-            _ if hint.is_zero() && !self.pushback => return None,
-            RetryAfter::Capped => self.max,
+            _ if named.is_zero() && !settings.pushback => return None,
+            RetryAfter::Capped => settings.max_delay,
             RetryAfter::Strict => Duration::MAX,
         };
-        if self.pushback || self.jitter == Jitter::None {
-            return Some(hint.min(cap));
+        self.doublings = if settings.pushback { 0 } else { self.doublings.saturating_add(1) };
+        if settings.pushback || settings.jitter == Jitter::None {
+            return Some(named.min(cap));
         }
-        // Jitter alone must not use up the time that the retry needs.
-        let spread = (hint / 10).min(left.saturating_sub(hint) / 2);
-        Some(hint.saturating_add(up_to(spread, rng)).min(cap))
+        if named < cap {
+            // Jitter alone must not use up the time that the retry needs.
+            let spread = (named / 10).min(left.saturating_sub(named) / 2).min(cap - named);
+            return Some(named + self.up_to(spread));
+        }
+        // Without jitter the capped waits would have reached the server's time, which it rounds up
+        // to a second. So this one makes up for them.
+        let owed = std::mem::take(&mut self.shaved).min(cap / 4);
+        if named == cap || !owed.is_zero() && named - cap < owed + Duration::from_secs(1) {
+            return Some(named);
+        }
+        let shaved = self.up_to(cap / 10);
+        self.shaved = owed + shaved;
+        Some(cap - shaved)
     }
-}
 
-pub(crate) fn up_to(most: Duration, rng: &mut SmallRng) -> Duration {
-    rng.random_range(Duration::ZERO..=most)
+    fn up_to(&mut self, most: Duration) -> Duration {
+        self.rng.random_range(Duration::ZERO..=most)
+    }
 }

@@ -2,10 +2,11 @@
 
 use http::StatusCode;
 
-use super::{Policy, Verdict};
-use crate::{policy::attempt::Attempt, policy::cause};
+use super::{Attempt, Policy, Verdict, errors};
 
 /// Retries 408, 429, every 5xx but 501, timeouts and transport errors.
+///
+/// On a 4xx or 5xx, `x-should-retry: true` or `false` overrides the status.
 ///
 /// Unknown errors count as transport errors. It does not retry a bad certificate, URI, scheme or
 /// version, a failing request body, shed load, or a [`RetryError`](crate::RetryError) from below.
@@ -47,25 +48,17 @@ impl DefaultPolicy {
 impl Policy for DefaultPolicy {
     #[inline]
     fn classify(&self, attempt: &Attempt<'_>) -> Verdict {
-        match attempt.status() {
-            Some(status) if self.retries(status) => Verdict::transient(attempt),
-            Some(status) if status.as_u16() < 400 => Verdict::Success,
-            Some(_) => Verdict::Permanent,
-            None => match attempt.cause() {
-                Some(_)
-                    if attempt
-                        .error()
-                        .and_then(cause::status)
-                        .is_some_and(|s| !self.retries(s)) =>
-                {
-                    Verdict::Permanent
-                }
-                Some(cause) if cause.transient => {
-                    Verdict::Transient { delay: None, unprocessed: cause.unsent }
-                }
-                Some(_) => Verdict::Permanent,
-                None => Verdict::Success,
-            },
-        }
+        let transient = match (attempt.status(), attempt.error()) {
+            (Some(status), _) if status.as_u16() < 400 && !self.retries(status) => {
+                return Verdict::Success;
+            }
+            (Some(status), _) => attempt.should_retry().unwrap_or_else(|| self.retries(status)),
+            (_, Some(error)) => {
+                errors::status(error).is_none_or(|status| self.retries(status))
+                    && attempt.error_class().is_some_and(|class| class.transient)
+            }
+            (None, None) => return Verdict::Success,
+        };
+        if transient { Verdict::transient(attempt) } else { Verdict::Permanent }
     }
 }

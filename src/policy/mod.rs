@@ -1,31 +1,41 @@
-//! Whether an attempt failed. Whether it is safe to repeat is decided apart, in `safety`.
+//! What an outcome means. A policy says whether an attempt failed; whether its request is safe to
+//! repeat is decided apart, in `safety`.
 
-pub(crate) mod attempt;
-pub(crate) mod backoff;
-pub(crate) mod cause;
+mod attempt;
+mod backoff;
 mod default;
+mod describe;
+pub(crate) mod errors;
+mod failure;
 pub(crate) mod hints;
+#[cfg(feature = "hyper")]
+mod phrases;
 pub(crate) mod safety;
 
 use std::time::Duration;
 
 use tower::BoxError;
 
-pub use self::{default::DefaultPolicy, safety::UnsafeMethods};
-use crate::{
-    policy::attempt::Attempt,
-    replay::head::RequestHead,
-    replay::{Replay, Replayable},
+pub use self::{
+    attempt::{Attempt, ResponseHead},
+    default::DefaultPolicy,
 };
+pub(crate) use self::{
+    attempt::{Outcome, WallClock, WholeBody},
+    backoff::Backoff,
+    describe::{describe, explain},
+    failure::Failure,
+};
+use crate::replay::{Replay, Replayable, RequestHead};
 
 /// Classifies attempts, picks the backoff and says how a body is replayed.
 ///
 /// Every method has a default, so a policy overrides only what it changes. A policy cannot make an
-/// unsafe request repeat by accident: [`UnsafeMethods`] is checked after it.
+/// unsafe request repeat by accident: [`UnsafeMethods`](crate::UnsafeMethods) is checked after it.
 ///
 /// ```
 /// use http::StatusCode;
-/// use tower_http_retry::{Attempt, DefaultPolicy, Policy, RetryLayer, Verdict};
+/// use tower_http_retry::{Attempt, DefaultPolicy, Policy, RetryAfter, RetryLayer, Verdict};
 ///
 /// /// GitHub throttles with a 403 that names a delay.
 /// struct GitHub;
@@ -41,7 +51,8 @@ use crate::{
 ///     }
 /// }
 ///
-/// let layer = RetryLayer::new(GitHub).retries(5);
+/// // GitHub may ban a client that comes back before the time that it named.
+/// let layer = RetryLayer::new(GitHub).retry_after(RetryAfter::Strict);
 /// ```
 pub trait Policy {
     /// Says how an attempt went. It is called for every outcome, timeouts included.
@@ -76,7 +87,7 @@ pub enum Verdict {
         /// The delay that the server asked for, usually [`Attempt::retry_after`].
         delay: Option<Duration>,
         /// The server certainly did not act on the request. With
-        /// [`UnsafeMethods::WhenUnprocessed`], that lets a POST be retried.
+        /// [`WhenUnprocessed`](crate::UnsafeMethods::WhenUnprocessed), that lets a POST be retried.
         unprocessed: bool,
     },
     /// End the call with a [`RetryError`](crate::RetryError) whose source is this error.
@@ -89,13 +100,16 @@ impl Verdict {
         matches!(self, Self::Transient { .. })
     }
 
-    /// A transient failure, with what the attempt itself tells of the delay and of processing.
-    pub(crate) fn transient(attempt: &Attempt<'_>) -> Self {
-        Self::Transient { delay: attempt.retry_after(), unprocessed: attempt.is_unsent() }
+    /// A transient failure with the server's own delay, and with what the attempt itself shows of
+    /// whether the request was processed.
+    pub fn transient(attempt: &Attempt<'_>) -> Self {
+        Self::Transient { delay: attempt.retry_after(), unprocessed: attempt.is_unprocessed() }
     }
 }
 
 /// `true` is a transient failure that may have been processed, and `false` a permanent one.
+///
+/// It names no delay. To honour a response's `Retry-After`, use [`Verdict::transient`].
 impl From<bool> for Verdict {
     fn from(transient: bool) -> Self {
         if transient {

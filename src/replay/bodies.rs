@@ -11,7 +11,7 @@ use http_body_util::{
 use tower::BoxError;
 
 use super::{
-    Recorded, Replay, ReplayBody, Replayable, Way, Wrap,
+    Recorded, Replay, ReplayBody, Replayable, Strategy, Wrap,
     recorded::{SameError, stand_in},
 };
 
@@ -38,7 +38,7 @@ fn boxed<B: Body + Default>(body: &B, wrap: fn(Recorded<B>) -> B, can_fail: bool
     if body.is_end_stream() && body.size_hint().exact() == Some(0) {
         Replay::copied(|_| B::default())
     } else {
-        Replay(Way::Record(Wrap { take: std::mem::take, wrap, can_fail }))
+        Replay(Strategy::Record(Wrap { take: std::mem::take, wrap, can_fail }))
     }
 }
 

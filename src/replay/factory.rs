@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use http::{Request, request::Builder};
 use tower::BoxError;
 
-use crate::call::config::BoxFuture;
+use crate::error::BoxFuture;
 
 /// A request extension that makes each attempt's body, so that a file of any size can be retried
 /// with nothing buffered.

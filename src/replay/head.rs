@@ -9,8 +9,6 @@ use http::{
     Extensions, HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, Version, request::Parts,
 };
 
-use crate::host::table::Origin;
-
 /// Past this size, sharing the headers is cheaper than copying them.
 const MAX_PACKED: usize = 4096;
 /// Each header starts with two `u16` lengths and a byte for its sensitivity.
@@ -44,26 +42,16 @@ impl Decoded {
 }
 
 impl RequestHead {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of<B>(request: &Request<B>) -> Self {
-        let uri = request.uri();
+        let (uri, headers) = (request.uri(), request.headers());
         let uri = [
             uri.scheme_str().unwrap_or(""),
             uri.authority().map_or("", |a| a.as_str()),
             uri.path_and_query().map_or("", |p| p.as_str()),
         ];
-        Self::new(request.method(), uri, request.version(), request.headers(), request.extensions())
-    }
-
-    /// `uri` is the scheme, the authority and the path with its query; any of them may be empty.
-    #[inline(always)]
-    pub(crate) fn new(
-        method: &Method,
-        uri: [&str; 3],
-        version: Version,
-        headers: &HeaderMap,
-        extensions: &Extensions,
-    ) -> Self {
+        // An operation's head is the default one, which then needs no buffer.
+        let uri = if matches!(uri, ["", "", "/"]) { [""; 3] } else { uri };
         let size =
             headers.iter().map(|(name, value)| PREFIX + name.as_str().len() + value.len()).sum();
         let fits = size <= MAX_PACKED;
@@ -77,19 +65,13 @@ impl RequestHead {
             pack(headers, &mut packed);
         }
         Self {
-            method: method.clone(),
-            version,
-            extensions: extensions.clone(),
+            method: request.method().clone(),
+            version: request.version(),
+            extensions: request.extensions().clone(),
             packed,
             uri_lens: uri.map(|part| part.len() as u32),
             decoded: if fits { OnceLock::new() } else { Decoded::sharing(headers) },
         }
-    }
-
-    /// The head of a call that is not an HTTP request: `GET /`.
-    #[inline]
-    pub(crate) fn blank() -> Self {
-        Self::new(&Method::GET, [""; 3], Version::default(), &HeaderMap::new(), &Extensions::new())
     }
 
     /// The request's method.
@@ -117,10 +99,20 @@ impl RequestHead {
         &self.extensions
     }
 
-    /// Where the request goes, without decoding anything.
-    pub(crate) fn origin(&self) -> Option<Origin<'_>> {
+    /// The scheme and the authority, without decoding anything.
+    pub(crate) fn origin(&self) -> [&[u8]; 2] {
         let ([scheme, authority, _], _) = self.split();
-        Origin::new(scheme, authority)
+        [scheme, authority]
+    }
+
+    /// Shows each header's name and value to `visit`, without decoding anything.
+    pub(crate) fn each_header(&self, mut visit: impl FnMut(&[u8], &[u8])) {
+        match self.decoded.get().and_then(|decoded| decoded.headers.get()) {
+            Some(headers) => {
+                headers.iter().for_each(|(name, value)| visit(name.as_ref(), value.as_ref()))
+            }
+            None => packed_headers(self.split().1).for_each(|(name, value, _)| visit(name, value)),
+        }
     }
 
     /// A fresh copy, for another attempt.
@@ -153,15 +145,24 @@ fn pack(headers: &HeaderMap, packed: &mut Vec<u8>) {
     }
 }
 
-fn unpack(mut rest: &[u8]) -> HeaderMap {
-    let mut headers = HeaderMap::new();
-    while let Some((&[n0, n1, v0, v1, sensitive], after)) = rest.split_first_chunk() {
+/// Each header's name, value and sensitivity.
+fn packed_headers(mut rest: &[u8]) -> impl Iterator<Item = (&[u8], &[u8], bool)> {
+    std::iter::from_fn(move || {
+        let (&[n0, n1, v0, v1, sensitive], after) = rest.split_first_chunk()?;
         rest = after;
-        let name = HeaderName::from_lowercase(take(&mut rest, u16::from_le_bytes([n0, n1]).into()));
-        let value = HeaderValue::from_bytes(take(&mut rest, u16::from_le_bytes([v0, v1]).into()));
+        let name = take(&mut rest, u16::from_le_bytes([n0, n1]).into());
+        Some((name, take(&mut rest, u16::from_le_bytes([v0, v1]).into()), sensitive == 1))
+    })
+}
+
+fn unpack(packed: &[u8]) -> HeaderMap {
+    let mut headers = HeaderMap::new();
+    for (name, value, sensitive) in packed_headers(packed) {
         // Both were valid when they were packed.
-        if let (Ok(name), Ok(mut value)) = (name, value) {
-            value.set_sensitive(sensitive == 1);
+        if let (Ok(name), Ok(mut value)) =
+            (HeaderName::from_lowercase(name), HeaderValue::from_bytes(value))
+        {
+            value.set_sensitive(sensitive);
             headers.append(name, value);
         }
     }
@@ -174,7 +175,6 @@ fn take<'a>(rest: &mut &'a [u8], len: usize) -> &'a [u8] {
     taken
 }
 
-/// Only a reqwest URL can fail to be a URI, and reqwest refuses to send those.
 fn join_uri([scheme, authority, path]: [&[u8]; 3]) -> Uri {
     let mut parts = http::uri::Parts::default();
     // Only a URI with both an authority and a path has a scheme, though that may be empty.
@@ -182,6 +182,13 @@ fn join_uri([scheme, authority, path]: [&[u8]; 3]) -> Uri {
     parts.authority = authority.try_into().ok();
     parts.path_and_query = Some(path).filter(|p| !p.is_empty()).and_then(|p| p.try_into().ok());
     Uri::from_parts(parts).unwrap_or_default()
+}
+
+/// A copy of a request's head, for [testing](crate::guide::testing) a policy.
+impl<B> From<&Request<B>> for RequestHead {
+    fn from(request: &Request<B>) -> Self {
+        Self::of(request)
+    }
 }
 
 impl fmt::Debug for RequestHead {

@@ -1,14 +1,16 @@
-//! Makes a request body again, for a retry, a hedge or a resumed download.
+//! Makes a request's head and body again, for a retry, a hedge or a resumed download.
 //!
 //! A body in memory is copied. A streamed one is recorded on a `tape` while it is sent, and each
 //! attempt reads that tape through a [`Recorded`]. A large one comes from a [`BodyFactory`].
 
 mod bodies;
 mod factory;
-pub(crate) mod head;
+mod head;
+mod progress;
 mod recorded;
-mod resend;
+mod replayer;
 mod tape;
+mod upload;
 mod window;
 mod wrapper;
 
@@ -17,11 +19,12 @@ use std::fmt;
 use bytes::Bytes;
 use http_body::Body;
 
-pub(crate) use self::resend::Resend;
-pub use self::{factory::BodyFactory, recorded::Recorded, wrapper::ReplayBody};
-
-/// The same as axum's default limit on request bodies.
-pub(crate) const DEFAULT_LIMIT: usize = 2 * 1024 * 1024;
+pub use self::{factory::BodyFactory, head::RequestHead, recorded::Recorded, wrapper::ReplayBody};
+pub(crate) use self::{
+    progress::Progress,
+    replayer::Replayer,
+    upload::{Reader, Upload},
+};
 
 /// A request body that can be sent again.
 ///
@@ -40,9 +43,9 @@ pub trait Replayable: Body + Sized + 'static {
 }
 
 /// How a body of type `B` is made again.
-pub struct Replay<B>(Way<B>);
+pub struct Replay<B>(Strategy<B>);
 
-enum Way<B> {
+enum Strategy<B> {
     Never,
     Copy(fn(&mut B) -> B),
     Record(Wrap<B>),
@@ -67,7 +70,7 @@ impl<B> Replay<B> {
 
     /// The body is in memory, and `copy` makes another like it.
     pub fn copied(copy: fn(&mut B) -> B) -> Self {
-        Self(Way::Copy(copy))
+        Self(Strategy::Copy(copy))
     }
 
     /// The body is a stream. It is recorded while it is sent, and `wrap` turns the recording back
@@ -76,21 +79,25 @@ impl<B> Replay<B> {
     where
         B: Body<Data = Bytes> + Default + Unpin,
     {
-        Self(Way::Record(Wrap { take: std::mem::take, wrap, can_fail: true }))
+        Self(Strategy::Record(Wrap { take: std::mem::take, wrap, can_fail: true }))
+    }
+
+    pub(crate) fn is_in_memory(&self) -> bool {
+        matches!(self.0, Strategy::Copy(_))
     }
 
     /// The body is sent once, unless its request has a [`BodyFactory`].
     pub fn never() -> Self {
-        Self(Way::Never)
+        Self(Strategy::Never)
     }
 }
 
 impl<B> fmt::Debug for Replay<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self.0 {
-            Way::Never => "Replay::never()",
-            Way::Copy(_) => "Replay::copied(..)",
-            Way::Record(_) => "Replay::recorded(..)",
+            Strategy::Never => "Replay::never()",
+            Strategy::Copy(_) => "Replay::copied(..)",
+            Strategy::Record(_) => "Replay::recorded(..)",
         })
     }
 }

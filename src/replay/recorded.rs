@@ -12,8 +12,8 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use tower::BoxError;
 
-use super::tape::{BodyFailure, Broken, Tape, lock};
-use crate::error::Problem;
+use super::tape::{BodyFailure, Broken, Shape, Tape, lock};
+use crate::error::Explained;
 
 /// One attempt's copy of a streamed body `B`. See [`Replay::recorded`](crate::Replay::recorded).
 ///
@@ -25,26 +25,6 @@ pub struct Recorded<B> {
     shape: Shape,
 }
 
-/// What a client asks of a body to choose its framing. Every attempt starts with the original's.
-#[derive(Clone, Copy)]
-pub(super) struct Shape {
-    hint: SizeHint,
-    ended: bool,
-}
-
-impl Shape {
-    pub(super) fn of(body: &impl Body) -> Self {
-        Self { hint: body.size_hint(), ended: body.is_end_stream() }
-    }
-
-    fn advance(&mut self, bytes: u64) {
-        self.hint.set_lower(self.hint.lower().saturating_sub(bytes));
-        if let Some(upper) = self.hint.upper() {
-            self.hint.set_upper(upper.saturating_sub(bytes));
-        }
-    }
-}
-
 impl<B> Recorded<B> {
     pub(super) fn new(tape: Arc<Mutex<Tape<B>>>, (id, shape): (u32, Shape)) -> Self {
         Self { tape, id, shape }
@@ -53,20 +33,15 @@ impl<B> Recorded<B> {
 
 impl<B: Body<Data = Bytes> + Unpin> Recorded<B> {
     /// `broken` makes the error to return, if it can, and may leave the call a failure to report.
+    #[inline]
     fn poll<E>(
         &mut self,
         cx: &mut Context<'_>,
         broken: impl FnOnce(Broken<B::Error>, &mut Tape<B>) -> Option<E>,
     ) -> Poll<Option<Result<Frame<Bytes>, E>>> {
         let mut tape = lock(&self.tape);
-        match ready!(tape.poll(self.id, cx)).transpose() {
-            Ok(frame) => {
-                self.shape.advance(
-                    frame.as_ref().and_then(Frame::data_ref).map_or(0, |data| data.len() as u64),
-                );
-                self.shape.ended = tape.is_over(self.id);
-                Poll::Ready(frame.map(Ok))
-            }
+        match ready!(tape.poll(self.id, &mut self.shape, cx)).transpose() {
+            Ok(frame) => Poll::Ready(frame.map(Ok)),
             // Ending instead would pass a short body off as whole.
             Err(why) => {
                 broken(why, &mut tape).map_or(Poll::Pending, |error| Poll::Ready(Some(Err(error))))
@@ -88,7 +63,7 @@ where
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         self.get_mut().poll(cx, |why, tape| match why {
-            Broken::Source(error) if !tape.attended => Some(error.into()),
+            Broken::Source(error) if !tape.call_is_open => Some(error.into()),
             Broken::Source(error) => {
                 tape.failure = Some(BodyFailure::Original(error.into()));
                 Some(abandoned())
@@ -119,7 +94,7 @@ impl<B> fmt::Debug for Recorded<B> {
 }
 
 fn abandoned() -> BoxError {
-    Problem::permanent("this attempt's request body was abandoned").into()
+    Explained::permanent("this attempt's request body was abandoned")
 }
 
 /// A way to make an error of type `E`, for the types that allow it.
@@ -151,7 +126,7 @@ where
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
         self.get_mut().0.poll(cx, |why, tape| match (why, stand_in::<B::Error>()) {
-            (Broken::Source(error), Some(stand_in)) if tape.attended => {
+            (Broken::Source(error), Some(stand_in)) if tape.call_is_open => {
                 tape.failure = Some(BodyFailure::Original(error.into()));
                 Some(stand_in())
             }

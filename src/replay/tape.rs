@@ -3,6 +3,15 @@
 //! Each attempt has a cursor. One that is behind reads what was recorded; one at the front pulls
 //! from the source. An old attempt may still be reading on another thread, so the rule for every
 //! cursor is that it ends cleanly only after it has yielded exactly the source.
+//!
+//! ```text
+//! the tape:  rewindable --past the limit, or the call ends--> keeps only what a cursor has yet to read
+//!
+//! a cursor:  Leading --superseded, and its body can return an error----------------> Lost
+//!             |   ^                                                                    ^
+//!             v   | preferred                                                          |
+//!            Following (a hedge, or superseded and unable to fail) --lags by the limit-'
+//! ```
 
 use std::{
     pin::Pin,
@@ -13,14 +22,14 @@ use std::{
 use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
-use tokio::time::Instant;
 use tower::BoxError;
 
-use super::{recorded::Shape, window::Window};
-use crate::{error::Problem, policy::attempt::Outcome, policy::cause, stats::StopReason};
+use super::{progress::Meter, window::Window};
+use crate::{error::Explained, stats::StopReason};
 
 pub(super) struct Tape<B> {
-    source: B,
+    /// Dropped once no cursor can read it.
+    source: Option<B>,
     shape: Shape,
     window: Window,
     /// How many bytes the source has given.
@@ -30,20 +39,40 @@ pub(super) struct Tape<B> {
     end: Option<End>,
     cursors: Vec<Cursor>,
     next_id: u32,
-    limit: usize,
+    /// The most bytes to record, if any are.
+    limit: Option<usize>,
     /// Everything is still in the window, and a new cursor may be wanted.
     rewindable: bool,
     /// A retry is due, so the old attempt must not pull the body past the limit meanwhile.
     paused: bool,
     /// The call is still going, and will report `failure`.
-    pub(super) attended: bool,
+    pub(super) call_is_open: bool,
     /// Whether a reader can be ended with an error.
     can_fail: bool,
     pub(super) failure: Option<BodyFailure>,
-    pub(super) last_frame: Option<Instant>,
-    /// A superseded reader took the source's only error, so the wanted one can never end.
-    stranded: bool,
+    pub(super) meter: Meter,
+    /// The newest cursor has been polled.
+    read_by_newest: bool,
+    /// A following cursor took the source's only error, so the leading one can never end.
+    follower_took_error: bool,
     call_waker: Option<Waker>,
+}
+
+/// What a client asks of a body to choose its framing. Every attempt starts with the original's.
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    pub(super) hint: SizeHint,
+    pub(super) ended: bool,
+}
+
+impl Shape {
+    #[inline]
+    fn advance(&mut self, bytes: u64) {
+        self.hint.set_lower(self.hint.lower().saturating_sub(bytes));
+        if let Some(upper) = self.hint.upper() {
+            self.hint.set_upper(upper.saturating_sub(bytes));
+        }
+    }
 }
 
 enum End {
@@ -61,8 +90,8 @@ struct Cursor {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
-    Wanted,
-    /// Superseded, but unable to fail. It reads on to the true end, and gives way to the others.
+    Leading,
+    /// It reads on to the true end, but never leaves the leading cursor behind.
     Following,
     /// It gets nothing more.
     Lost,
@@ -77,25 +106,10 @@ pub(super) enum Broken<E> {
 type Polled<E> = Poll<Option<Result<Frame<Bytes>, Broken<E>>>>;
 
 /// The source's error, kept for the call since HTTP/2 clients throw it away.
-pub(crate) enum BodyFailure {
+pub(super) enum BodyFailure {
     Original(BoxError),
     /// The client needed the original, since no other error of its type can be made.
     Text(String),
-}
-
-impl BodyFailure {
-    /// The error to report, unless the attempt's own error already holds the original.
-    pub(crate) fn unless_in(self, outcome: Outcome<'_>) -> Option<BoxError> {
-        match (self, outcome) {
-            (Self::Original(error), _) => Some(error),
-            (Self::Text(text), Outcome::Error(error))
-                if cause::chain(error).any(|e| e.to_string() == text) =>
-            {
-                None
-            }
-            (Self::Text(text), _) => Some(text.into()),
-        }
-    }
 }
 
 pub(super) fn lock<B>(tape: &Mutex<Tape<B>>) -> MutexGuard<'_, Tape<B>> {
@@ -108,29 +122,31 @@ pub(super) fn lock<B>(tape: &Mutex<Tape<B>>) -> MutexGuard<'_, Tape<B>> {
 }
 
 pub(super) fn length_changed() -> BoxError {
-    Problem::permanent("the body factory made a body of another length").into()
+    Explained::permanent("the body factory made a body of another length")
 }
 
 impl<B: Body> Tape<B> {
     /// With no `limit`, nothing is recorded and the tape only watches the body.
     pub(super) fn new(source: B, limit: Option<usize>, expected: SizeHint, can_fail: bool) -> Self {
+        let shape = Shape { hint: source.size_hint(), ended: source.is_end_stream() };
         Self {
-            end: source.is_end_stream().then_some(End::Clean(None)),
-            shape: Shape::of(&source),
-            source,
+            end: shape.ended.then_some(End::Clean(None)),
+            shape,
+            source: Some(source),
             window: Window::default(),
             pulled: 0,
             expected,
             cursors: Vec::with_capacity(1),
             next_id: 0,
-            limit: limit.unwrap_or(0),
+            limit,
             rewindable: limit.is_some(),
             paused: false,
-            attended: true,
+            call_is_open: true,
             can_fail,
             failure: None,
-            last_frame: None,
-            stranded: false,
+            meter: Meter::default(),
+            read_by_newest: false,
+            follower_took_error: false,
             call_waker: None,
         }
     }
@@ -141,11 +157,11 @@ impl<B> Tape<B> {
     pub(super) fn open(&mut self) -> (u32, Shape) {
         let id = self.next_id;
         self.next_id = id.wrapping_add(1);
-        self.paused = false;
+        (self.paused, self.read_by_newest) = (false, false);
         self.cursors.push(Cursor {
             id,
             at: 0,
-            role: Role::Wanted,
+            role: Role::Leading,
             trailers_sent: false,
             waker: None,
         });
@@ -162,35 +178,58 @@ impl<B> Tape<B> {
         match self.end {
             Some(End::Failed) => Err(StopReason::BodyFailed),
             _ if self.rewindable => Ok(()),
+            _ if self.limit.is_none() => Err(StopReason::BodyNotReplayable),
             _ => Err(StopReason::BodyTooLarge),
         }
     }
 
     /// Whether the attempt in flight has been left without an end. If not, `cx` will hear of it.
-    pub(super) fn is_stranded(&mut self, cx: &Context<'_>) -> bool {
+    pub(super) fn failed_unnoticed(&mut self, cx: &Context<'_>) -> bool {
         if self.cursors.iter().any(|cursor| cursor.role == Role::Following) {
             self.call_waker = Some(cx.waker().clone());
         }
-        self.stranded
+        self.follower_took_error
     }
 
     pub(super) fn pause(&mut self) {
-        self.paused = true;
+        self.paused = self.rewindable;
+    }
+
+    pub(super) fn seal_if_unread(&mut self) -> bool {
+        let unread = self.can_fail && !self.read_by_newest && !self.shape.ended;
+        if unread {
+            self.retire(None);
+        }
+        unread
+    }
+
+    /// Makes every other cursor follow `id`. Says whether that one can still reach the end.
+    pub(super) fn prefer(&mut self, id: u32) -> bool {
+        if self.cursors.iter().any(|cursor| cursor.id == id && cursor.role == Role::Lost) {
+            return false;
+        }
+        for cursor in self.cursors.iter_mut().filter(|cursor| cursor.role != Role::Lost) {
+            cursor.role = if cursor.id == id { Role::Leading } else { Role::Following };
+        }
+        self.changed();
+        true
     }
 
     /// Supersedes every cursor but `keep`.
     pub(super) fn retire(&mut self, keep: Option<u32>) {
-        for cursor in
-            self.cursors.iter_mut().filter(|c| Some(c.id) != keep && c.role == Role::Wanted)
-        {
-            cursor.role = if self.can_fail { Role::Lost } else { Role::Following };
+        for cursor in self.cursors.iter_mut().filter(|cursor| cursor.role != Role::Lost) {
+            cursor.role = match keep {
+                Some(keep) if keep == cursor.id => Role::Leading,
+                _ if self.can_fail => Role::Lost,
+                _ => Role::Following,
+            };
         }
         self.changed();
     }
 
     /// Ends the call's interest. Only the cursor `keep` is still wanted.
     pub(super) fn release(&mut self, keep: Option<u32>) {
-        (self.attended, self.rewindable, self.paused) = (false, false, false);
+        (self.call_is_open, self.rewindable, self.paused) = (false, false, false);
         self.retire(keep);
     }
 
@@ -209,12 +248,8 @@ impl<B> Tape<B> {
     }
 
     /// Whether the cursor has nothing left to yield.
-    pub(super) fn is_over(&self, id: u32) -> bool {
-        let (Some(End::Clean(trailers)), Some(cursor)) =
-            (&self.end, self.cursors.iter().find(|c| c.id == id))
-        else {
-            return false;
-        };
+    fn is_over(&self, cursor: &Cursor) -> bool {
+        let Some(End::Clean(trailers)) = &self.end else { return false };
         cursor.at == self.pulled && (trailers.is_none() || cursor.trailers_sent)
     }
 
@@ -228,56 +263,78 @@ impl<B> Tape<B> {
         lags.max().unwrap_or(0) as usize
     }
 
-    /// Frees the window if nobody needs it, and lets every waiting cursor look again.
+    /// Frees what nobody needs, and lets every waiting cursor look again.
     fn changed(&mut self) {
         if !self.rewindable && self.lag(|role| role != Role::Lost) == 0 {
             self.window = Window::default();
+            if self.cursors.iter().all(|cursor| cursor.role == Role::Lost) {
+                self.source = None;
+            }
         }
         self.cursors.iter_mut().filter_map(|cursor| cursor.waker.take()).for_each(Waker::wake);
     }
 
+    #[inline]
     fn record(&mut self, me: usize, data: &Bytes) {
-        let first = self.pulled == 0;
+        let (first, limit) = (self.pulled == 0, self.limit.unwrap_or(0));
         self.pulled += data.len() as u64;
         self.cursors[me].at = self.pulled;
-        if first {
-            return self.window.start(data.clone());
+        // A body that is one frame is kept at any size.
+        if !first {
+            self.rewindable &= self.pulled <= limit as u64;
         }
-        self.rewindable &= self.pulled <= self.limit as u64;
-        if self.cursors[me].role == Role::Wanted {
-            for cursor in
-                self.cursors.iter_mut().filter(|cursor| self.pulled - cursor.at > self.limit as u64)
-            {
-                cursor.role = Role::Lost;
-            }
+        if self.rewindable {
+            return self.window.push(data, self.pulled as usize, limit);
         }
-        let keep = if self.rewindable {
-            self.pulled as usize
-        } else {
-            self.lag(|role| role != Role::Lost)
-        };
-        self.window.push(data, keep, self.limit);
+        if self.cursors[me].role == Role::Leading && !first {
+            let behind = self.cursors.iter_mut().filter(|c| self.pulled - c.at > limit as u64);
+            behind.for_each(|cursor| cursor.role = Role::Lost);
+        }
+        match self.lag(|role| role != Role::Lost) {
+            0 => self.window = Window::default(),
+            lag => self.window.push(data, lag, limit),
+        }
     }
 }
 
 impl<B: Body<Data = Bytes> + Unpin> Tape<B> {
-    pub(super) fn poll(&mut self, id: u32, cx: &mut Context<'_>) -> Polled<B::Error> {
+    /// The next frame for the cursor `id`, whose reader's `shape` follows it.
+    #[inline]
+    pub(super) fn poll(
+        &mut self,
+        id: u32,
+        shape: &mut Shape,
+        cx: &mut Context<'_>,
+    ) -> Polled<B::Error> {
         let me =
             self.cursors.iter().position(|cursor| cursor.id == id).expect("a reader has a cursor");
         self.cursors[me].waker = None;
+        let (before, role) = (self.cursors[me].at, self.cursors[me].role);
+        self.read_by_newest |= id == self.newest() && role != Role::Lost;
+        let metered = self.call_is_open && role == Role::Leading && !shape.ended;
         let polled = self.next(me, cx);
-        match polled {
-            Poll::Pending => self.cursors[me].waker = Some(cx.waker().clone()),
-            Poll::Ready(ref frame) => {
-                if frame.is_some() && self.attended && self.cursors[me].role == Role::Wanted {
-                    self.last_frame = Some(Instant::now());
-                }
-                self.changed();
+        if polled.is_pending() {
+            self.cursors[me].waker = Some(cx.waker().clone());
+            if metered {
+                self.meter.source_is_pending();
             }
+            return Poll::Pending;
+        }
+        let taken = self.cursors[me].at - before;
+        if !matches!(polled, Poll::Ready(Some(Err(_)))) {
+            shape.advance(taken);
+            shape.ended = self.is_over(&self.cursors[me]);
+            if metered {
+                self.meter.took(taken, shape.ended);
+            }
+        }
+        if self.cursors.len() > 1 {
+            self.changed();
         }
         polled
     }
 
+    #[inline]
     fn next(&mut self, me: usize, cx: &mut Context<'_>) -> Polled<B::Error> {
         let lost = Poll::Ready(Some(Err(Broken::Lost)));
         let cursor = &mut self.cursors[me];
@@ -296,8 +353,8 @@ impl<B: Body<Data = Bytes> + Unpin> Tape<B> {
             }
             None => {}
         }
-        let gives_way =
-            cursor.role == Role::Following && self.lag(|role| role == Role::Wanted) > self.limit;
+        let gives_way = cursor.role == Role::Following
+            && self.lag(|role| role == Role::Leading) > self.limit.unwrap_or(0);
         if self.paused || gives_way {
             return Poll::Pending;
         }
@@ -307,7 +364,7 @@ impl<B: Body<Data = Bytes> + Unpin> Tape<B> {
         {
             Some(Err(error)) => {
                 self.end = Some(End::Failed);
-                self.stranded = self.cursors[me].role == Role::Following;
+                self.follower_took_error = self.cursors[me].role == Role::Following;
                 self.call_waker.take().into_iter().for_each(Waker::wake);
                 return Poll::Ready(Some(Err(Broken::Source(error))));
             }
@@ -316,7 +373,9 @@ impl<B: Body<Data = Bytes> + Unpin> Tape<B> {
                     self.record(me, &data);
                 }
                 // hyper stops polling at the end of stream, so `None` may never be seen.
-                self.end = self.source.is_end_stream().then_some(End::Clean(None));
+                if self.source.as_ref().is_some_and(Body::is_end_stream) {
+                    self.end = Some(End::Clean(None));
+                }
                 Some(data)
             }
             last => {
@@ -338,16 +397,18 @@ impl<B: Body<Data = Bytes> + Unpin> Tape<B> {
     }
 
     /// The source keeps one waker, so that waker must stand for every cursor that is waiting.
+    #[inline]
     fn poll_source(
         &mut self,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+        let source = Pin::new(self.source.as_mut().expect("a cursor is left to read it"));
         if self.cursors.len() == 1 {
-            return Pin::new(&mut self.source).poll_frame(cx);
+            return source.poll_frame(cx);
         }
         let waiting = self.cursors.iter().filter_map(|cursor| cursor.waker.as_ref());
         let all = Waker::from(Arc::new(WakeAll(waiting.chain([cx.waker()]).cloned().collect())));
-        Pin::new(&mut self.source).poll_frame(&mut Context::from_waker(&all))
+        source.poll_frame(&mut Context::from_waker(&all))
     }
 }
 

@@ -1,54 +1,81 @@
 //! The most recent bytes of a stream.
 
-use std::{collections::VecDeque, mem};
+use std::collections::VecDeque;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 
 /// The largest frame that a replay yields from copied bytes.
-const FRAME: usize = 64 * 1024;
+const MAX_FRAME: usize = 64 * 1024;
+/// A frame has overhead and may pin a larger buffer. So only a few frames, of a fair size, are
+/// kept by reference. The rest are copied, and memory follows the payload.
+const MAX_SHARED: usize = 16;
+const MIN_SHARED_LEN: usize = 1024;
 
-/// Frames are copied, so that memory follows the payload: a frame has overhead, and a small one may
-/// pin a large buffer. The first frame is only referenced, for as long as it may be the whole body.
 #[derive(Default)]
 pub(super) struct Window {
-    only_frame: Bytes,
+    /// The oldest bytes.
+    shared: VecDeque<Bytes>,
+    /// The bytes after those.
     copied: VecDeque<u8>,
+    len: usize,
 }
 
 impl Window {
-    pub(super) fn start(&mut self, first_frame: Bytes) {
-        self.only_frame = first_frame;
-    }
-
     /// Appends `frame`, and keeps just the last `keep` bytes. It expects to need at most `limit`.
-    pub(super) fn push(&mut self, frame: &[u8], keep: usize, limit: usize) {
-        let first = mem::take(&mut self.only_frame);
-        let mut skip = (self.copied.len() + first.len() + frame.len()).saturating_sub(keep);
-        let dropped = skip.min(self.copied.len());
-        self.copied.drain(..dropped);
-        skip -= dropped;
-        if keep > self.copied.capacity() {
-            let capacity = (self.copied.capacity() * 2).min(limit).max(keep);
+    #[inline]
+    pub(super) fn push(&mut self, frame: &Bytes, keep: usize, limit: usize) {
+        self.forget((self.len + frame.len()).saturating_sub(keep).min(self.len));
+        let wanted = frame.len().saturating_sub(keep)..;
+        let len = frame.len() - wanted.start;
+        // The first frame may be the whole body, whatever its size.
+        let share = self.len == 0 || len >= MIN_SHARED_LEN && self.shared.len() < MAX_SHARED;
+        self.len += len;
+        if share && len > 0 && self.copied.is_empty() {
+            return self.shared.push_back(frame.slice(wanted));
+        }
+        let small_first = match self.shared.back() {
+            Some(first) if self.copied.is_empty() && first.len() < MIN_SHARED_LEN => {
+                self.shared.pop_back().unwrap_or_default()
+            }
+            _ => Bytes::new(),
+        };
+        let needed = self.copied.len() + small_first.len() + len;
+        if needed > self.copied.capacity() {
+            let room = limit.saturating_sub(self.len - needed);
+            let capacity = (self.copied.capacity() * 2).max(MIN_SHARED_LEN).min(room).max(needed);
             self.copied.reserve_exact(capacity - self.copied.len());
         }
-        for piece in [&first[..], frame] {
-            let skipped = skip.min(piece.len());
-            self.copied.extend(&piece[skipped..]);
-            skip -= skipped;
+        if !small_first.is_empty() {
+            self.copied.extend(&small_first[..]);
+        }
+        self.copied.extend(&frame[wanted]);
+    }
+
+    #[inline]
+    fn forget(&mut self, mut bytes: usize) {
+        self.len -= bytes;
+        while bytes > 0 {
+            match self.shared.front_mut() {
+                Some(frame) if frame.len() > bytes => return frame.advance(bytes),
+                Some(frame) => bytes -= frame.len(),
+                None => return self.copied.advance(bytes),
+            }
+            self.shared.pop_front();
         }
     }
 
     /// The next frame for a reader that is `behind` bytes from the end.
     pub(super) fn read(&self, behind: usize) -> Bytes {
-        if !self.only_frame.is_empty() {
-            return self.only_frame.slice(self.only_frame.len() - behind..);
+        let mut at = self.len - behind;
+        for frame in &self.shared {
+            if at < frame.len() {
+                return frame.slice(at..);
+            }
+            at -= frame.len();
         }
         let (front, back) = self.copied.as_slices();
-        let rest = match behind.checked_sub(back.len()) {
-            Some(in_front @ 1..) => &front[front.len() - in_front..],
-            _ => &back[back.len() - behind..],
-        };
-        Bytes::copy_from_slice(&rest[..rest.len().min(FRAME)])
+        let rest = if at < front.len() { &front[at..] } else { &back[at - front.len()..] };
+        Bytes::copy_from_slice(&rest[..rest.len().min(MAX_FRAME)])
     }
 }
 
@@ -58,14 +85,19 @@ mod tests {
 
     #[test]
     fn it_slides_without_growing() {
-        let (mut window, all) = (Window::default(), Vec::from_iter(0..=255));
-        window.start(Bytes::copy_from_slice(&all[..4]));
-        for end in (8..=256).step_by(4) {
-            window.push(&all[end - 4..end], 7, 7);
-            let head = window.read(7);
-            let tail = if head.len() < 7 { window.read(7 - head.len()) } else { Bytes::new() };
-            assert_eq!([head, tail].concat(), all[end - 7..end]);
-            assert_eq!(window.copied.capacity(), 7);
+        for (frame, keep) in [(4, 7), (1500, 4000), (1500, 40_000), (9, 5)] {
+            let all = Bytes::from_iter((0..64 * frame).map(|n| (n % 251) as u8));
+            let mut window = Window::default();
+            for end in (frame..=all.len()).step_by(frame) {
+                let kept = keep.min(end);
+                window.push(&all.slice(end - frame..end), kept, keep);
+                let mut read = Vec::new();
+                while read.len() < kept {
+                    read.extend(window.read(kept - read.len()));
+                }
+                assert_eq!(read, all[end - kept..end]);
+                assert!(window.copied.capacity() <= keep && window.shared.len() <= MAX_SHARED);
+            }
         }
     }
 }

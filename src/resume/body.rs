@@ -1,190 +1,276 @@
 //! The one unbroken body that the caller reads.
 
 use std::{
-    fmt, io, mem,
+    fmt, io,
     pin::Pin,
     task::{Context, Poll, ready},
     time::Duration,
 };
 
-use bytes::Buf;
+use bytes::Bytes;
+use http::{Response, StatusCode};
 use http_body::{Body, Frame, SizeHint};
-use tokio::time::Instant;
 use tower::BoxError;
 
 use super::{
+    part::{Missing, Part, Piece},
     range::Span,
-    source::{Part, Source},
+    rest::{Rest, Timeouts},
 };
-use crate::{call::config::BoxFuture, error::Problem, time::Timer};
+use crate::{
+    error::{BoxFuture, Explained},
+    time::{Time, Timer},
+};
 
 /// A response body that goes on from where it was cut. [`ResumeLayer`](crate::ResumeLayer) makes it.
 ///
 /// It yields the bytes of one version of the file, each once, or ends in an error.
 pub struct ResumeBody<R> {
     state: State<R>,
-    /// What the caller has yet to get, if the length is known.
-    rest: Option<Span>,
-    stall_timeout: Duration,
-    /// When the caller began to wait for the next frame.
-    waiting_since: Option<Instant>,
-    timer: Pin<Box<Timer>>,
+    /// A part that has gone silent. It may still come back before the one that is to replace it.
+    stalled: Option<Part<R>>,
+    missing: Missing,
+    rest: Option<Box<Rest<R>>>,
+    timeouts: Timeouts,
+    /// When the caller began to wait for the current part's next frame.
+    waiting_since: Option<Time>,
+    /// When the download began to go without a new byte, if it has been cut since.
+    dry_since: Option<Time>,
+    timer: Option<Pin<Box<Timer>>>,
     resumes: u32,
 }
 
 enum State<R> {
-    /// `end` is the offset in the file at which this part should end.
-    Reading {
-        part: Pin<Box<R>>,
-        end: u64,
-        source: Option<Box<Source<R>>>,
-    },
-    Resuming(BoxFuture<(Part<R>, Box<Source<R>>)>),
+    Reading(Part<R>),
+    Asking(BoxFuture<Response<R>>),
+    /// The rest cannot be had, for this reason. Only the stalled part can still finish the download.
+    Hoping(Option<BoxError>),
     Complete,
     Failed,
 }
 
 impl<R> ResumeBody<R> {
+    /// `body` holds `holds`, of which the caller wants the bytes from `from` on.
     pub(super) fn new(
         body: R,
-        rest: Option<Span>,
-        source: Option<Source<R>>,
-        stall_timeout: Duration,
+        holds: Span,
+        from: u64,
+        rest: Option<Rest<R>>,
+        timeouts: Timeouts,
     ) -> Self {
-        let end = rest.as_ref().map_or(0, |rest| rest.bytes.end);
-        let state = State::Reading { part: Box::pin(body), end, source: source.map(Box::new) };
         Self {
-            state,
-            rest,
-            stall_timeout,
+            state: State::Reading(Part { body: Box::pin(body), holds, is_first: true }),
+            stalled: None,
+            missing: Missing::new(Span { start: from, ..holds }, rest.is_some()),
+            rest: rest.map(Box::new),
+            timeouts,
             waiting_since: None,
-            timer: Box::pin(Timer::default()),
+            dry_since: None,
+            timer: None,
             resumes: 0,
         }
+    }
+
+    /// Makes the download go on to the end of the file, though its first part holds less.
+    pub(super) fn until_the_end(mut self) -> Self {
+        self.missing.span.end = self.missing.span.total;
+        self
     }
 
     /// How many times the download has gone on with a new response so far.
     pub fn resumes(&self) -> u32 {
         self.resumes
     }
+
+    fn poll_timer(&mut self, at: Time, cx: &mut Context<'_>) -> Poll<()> {
+        self.timer.get_or_insert_with(|| Box::pin(Timer::default())).as_mut().poll(at, cx)
+    }
 }
 
-impl<R: Body<Error: Into<BoxError>> + Send + 'static> ResumeBody<R> {
-    /// The current part ended, cleanly or not. Moves on to whatever follows it.
-    fn part_ended(&mut self, error: Option<BoxError>) -> Result<(), BoxError> {
-        let source = match mem::replace(&mut self.state, State::Failed) {
-            State::Reading { source, .. } => source,
-            _ => None,
-        };
-        let missing = self.rest.clone().filter(|rest| !rest.bytes.is_empty());
-        let short =
-            || Problem::permanent("the response ended before the end of the download").into();
-        self.state = match (missing, source, error) {
-            (Some(rest), Some(mut source), error) => {
-                let (limit, cause) = (self.stall_timeout, error.unwrap_or_else(short));
-                State::Resuming(Box::pin(async move {
-                    Ok((source.fetch(rest, limit, cause).await?, source))
-                }))
-            }
-            (_, None, Some(error)) => return Err(error),
-            (Some(_), None, None) => return Err(short()),
-            (None, ..) => State::Complete,
-        };
-        Ok(())
-    }
-
-    fn poll_next(
-        &mut self,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<Option<Frame<R::Data>>, BoxError>> {
+impl<R: Body<Error: Into<BoxError>>> ResumeBody<R> {
+    #[inline]
+    fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame<Bytes>>, BoxError>> {
         loop {
-            let (part, end, source) = match &mut self.state {
-                State::Reading { part, end, source } => (part, *end, source),
-                State::Resuming(future) => {
-                    let ((part, end), source) = ready!(future.as_mut().poll(cx))?;
-                    self.resumes = self.resumes.saturating_add(1);
-                    self.state = State::Reading { part: Box::pin(part), end, source: Some(source) };
+            let piece = match (self.poll_stalled(cx), &mut self.state) {
+                (Some(piece), _) => piece,
+                (_, State::Reading(part)) => {
+                    let before = part.holds.start;
+                    let Poll::Ready(piece) = part.poll(&mut self.missing, cx)? else {
+                        // Bytes that the caller has had already still show that the part is alive.
+                        self.waiting_since.take_if(|_| part.holds.start != before);
+                        ready!(self.poll_stall(cx))?;
+                        continue;
+                    };
+                    piece
+                }
+                (_, State::Asking(answer)) => {
+                    let answer = ready!(answer.as_mut().poll(cx));
+                    self.state = answer
+                        .and_then(|answer| self.accept(answer))
+                        .unwrap_or_else(|error| State::Hoping(Some(error)));
                     continue;
                 }
-                State::Complete => return Poll::Ready(Ok(None)),
-                State::Failed => {
-                    return Poll::Ready(Err(
-                        Problem::permanent("the download has already failed").into()
-                    ));
-                }
-            };
-            let polled = match part.as_mut().poll_frame(cx) {
-                Poll::Ready(polled) => polled.transpose().map_err(Into::into),
-                Poll::Pending => {
-                    let since = *self.waiting_since.get_or_insert_with(Instant::now);
-                    ready!(self.timer.as_mut().poll((since, self.stall_timeout), cx));
-                    Err(stalled(self.stall_timeout))
+                (_, State::Hoping(_)) => return self.poll_hope(cx).map(Err),
+                (_, State::Complete) => return Poll::Ready(Ok(None)),
+                (_, State::Failed) => {
+                    return Poll::Ready(Err(Explained::permanent(
+                        "the download has already failed",
+                    )));
                 }
             };
             self.waiting_since = None;
-            let frame = match polled {
-                Ok(Some(frame)) => frame,
-                ended => {
-                    self.part_ended(ended.err())?;
-                    continue;
+            match piece {
+                Piece::Frame(frame) => {
+                    (self.stalled, self.dry_since) = (None, None);
+                    return Poll::Ready(Ok(Some(frame)));
                 }
-            };
-            match (&mut self.rest, frame.data_ref().map(|data| data.remaining() as u64)) {
-                (Some(rest), Some(len)) if len > end - rest.bytes.start => {
-                    return Poll::Ready(Err(Problem::permanent(
-                        "the server sent more bytes than it declared",
-                    )
-                    .into()));
-                }
-                (Some(rest), Some(len @ 1..)) => {
-                    rest.bytes.start += len;
-                    source.iter_mut().for_each(|source| source.tries = 0);
-                }
-                // These trailers describe a part, and would tell the caller that the body is over.
-                (Some(rest), None) if self.resumes > 0 || !rest.bytes.is_empty() => continue,
-                _ => {}
+                Piece::End => self.part_ended(None)?,
+                Piece::Cut(error) => self.part_ended(Some(error))?,
             }
-            return Poll::Ready(Ok(Some(frame)));
         }
+    }
+
+    /// Goes back to the stalled part if it has come to life.
+    #[inline]
+    fn poll_stalled(&mut self, cx: &mut Context<'_>) -> Option<Piece> {
+        let Poll::Ready(piece) = self.stalled.as_mut()?.poll(&mut self.missing, cx) else {
+            return None;
+        };
+        let part = self.stalled.take()?;
+        let piece = piece.ok().filter(|piece| !matches!(piece, Piece::Cut(_)))?;
+        self.state = State::Reading(part);
+        Some(piece)
+    }
+
+    fn poll_stall(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        let since = *self.waiting_since.get_or_insert_with(Time::now);
+        let (limit, patience) = (self.timeouts.stall(self.rest.is_some()), self.timeouts.patience);
+        let out_of_patience = self
+            .dry_since
+            .filter(|_| self.stalled.is_some())
+            .map_or(Time::Never, |dry| dry + patience);
+        ready!(self.poll_timer((since + limit).min(out_of_patience), cx));
+        self.waiting_since = None;
+        if limit < patience {
+            self.dry_since.get_or_insert(since);
+        }
+        if let State::Reading(part) = std::mem::replace(&mut self.state, State::Failed) {
+            // A limit that the user set is exact.
+            self.stalled =
+                self.stalled.take().or(Some(part)).filter(|_| self.timeouts.stall.is_none());
+        }
+        Poll::Ready(self.ask(stalled(limit)))
+    }
+
+    fn poll_hope(&mut self, cx: &mut Context<'_>) -> Poll<BoxError> {
+        if let (Some(_), Some(since)) = (&self.stalled, self.dry_since) {
+            ready!(self.poll_timer(since + self.timeouts.patience, cx));
+        }
+        let State::Hoping(error) = &mut self.state else { unreachable!("checked by the caller") };
+        Poll::Ready(error.take().expect("the body fails once"))
+    }
+
+    fn part_ended(&mut self, error: Option<BoxError>) -> Result<(), BoxError> {
+        // With no length to go by, the clean end of a whole file is the end.
+        let is_whole = matches!(&self.state, State::Reading(part) if part.holds.end.is_none());
+        let span = &self.missing.span;
+        let is_end = is_whole && span.end.is_none() && error.is_none();
+        if is_end && !self.is_caught_up() {
+            return Err(Explained::permanent(
+                "cannot resume the download: the file has become shorter",
+            ));
+        }
+        if is_end || self.missing.is_nothing() && (error.is_none() || self.rest.is_some()) {
+            self.state = State::Complete;
+            return Ok(());
+        }
+        let short = || Explained::permanent("the response ended before the end of the download");
+        self.ask(error.unwrap_or_else(short))
+    }
+
+    fn is_caught_up(&self) -> bool {
+        matches!(&self.state, State::Reading(part) if part.holds.start == self.missing.span.start)
+    }
+
+    /// Asks for the rest, or gives `cause` back if that cannot be done.
+    fn ask(&mut self, cause: BoxError) -> Result<(), BoxError> {
+        if self.missing.is_nothing() && self.rest.is_some() {
+            self.state = State::Complete;
+            return Ok(());
+        }
+        let Some(rest) = &mut self.rest else { return Err(cause) };
+        let give_up_at = *self.dry_since.get_or_insert_with(Time::now) + self.timeouts.patience;
+        let (offset, wanted) = (self.missing.span.start, self.missing.with_overlap());
+        self.state = State::Asking(rest.ask(offset, &wanted, cause, self.timeouts, give_up_at));
+        Ok(())
+    }
+
+    fn accept(&mut self, answer: Response<R>) -> Result<State<R>, BoxError> {
+        let (head, body) = answer.into_parts();
+        let missing = &mut self.missing;
+        // Only this tells where a file ends whose length no answer has given.
+        let open_ended = missing.span.end.is_none() && !missing.needs_checking();
+        if head.status == StatusCode::RANGE_NOT_SATISFIABLE && open_ended {
+            return Ok(State::Complete);
+        }
+        let version = &self.rest.as_ref().expect("it was asked").version;
+        let holds = version
+            .check(&missing.with_overlap(), head.status, &head.headers, body.size_hint().exact())
+            .map_err(|why| Explained::permanent(format!("cannot resume the download: {why}")))?;
+        if holds.total.is_some_and(|total| total < missing.span.start) {
+            return Err(Explained::permanent(
+                "cannot resume the download: the file's length is less than was read",
+            ));
+        }
+        if missing.span.end.is_none() {
+            (missing.span.end, missing.span.total) = (holds.total, holds.total);
+        }
+        self.resumes = self.resumes.saturating_add(1);
+        Ok(State::Reading(Part { body: Box::pin(body), holds, is_first: false }))
     }
 }
 
-impl<R: Body<Error: Into<BoxError>> + Send + 'static> Body for ResumeBody<R> {
-    type Data = R::Data;
+impl<R: Body<Error: Into<BoxError>>> Body for ResumeBody<R> {
+    type Data = Bytes;
     type Error = BoxError;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<R::Data>, BoxError>>> {
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let next = ready!(self.poll_next(cx));
         if next.is_err() {
             self.state = State::Failed;
+        }
+        if !matches!(next, Ok(Some(_))) {
+            self.stalled = None;
         }
         Poll::Ready(next.transpose())
     }
 
     fn is_end_stream(&self) -> bool {
         match &self.state {
-            State::Reading { part, .. } => {
-                part.is_end_stream() && self.rest.as_ref().is_none_or(|rest| rest.bytes.is_empty())
+            State::Reading(part) => {
+                part.body.is_end_stream()
+                    && (self.missing.is_nothing()
+                        || part.is_first && self.missing.span.end.is_none())
             }
             state => matches!(state, State::Complete),
         }
     }
 
     fn size_hint(&self) -> SizeHint {
-        match (&self.rest, &self.state) {
-            (Some(rest), _) => SizeHint::with_exact(rest.bytes.end - rest.bytes.start),
-            (None, State::Reading { part, .. }) => part.size_hint(),
+        match (self.missing.span.len(), &self.state) {
+            (Some(len), _) => SizeHint::with_exact(len),
+            (None, State::Reading(part)) if part.is_first => part.body.size_hint(),
             _ => SizeHint::default(),
         }
     }
 }
 
-pub(super) fn stalled(limit: Duration) -> BoxError {
-    let problem = Problem::transient(format!("the server sent nothing for {limit:?}"));
-    io::Error::new(io::ErrorKind::TimedOut, problem).into()
+fn stalled(limit: Duration) -> BoxError {
+    let silence = Explained::transient(format!("the server sent nothing for {limit:?}"), None);
+    io::Error::new(io::ErrorKind::TimedOut, silence).into()
 }
 
 impl<R> fmt::Debug for ResumeBody<R> {

@@ -1,41 +1,44 @@
 //! Resumes a download whose body is cut or stalls.
 
 mod body;
+mod from;
+mod part;
 mod range;
-mod source;
+mod rest;
 
 use std::{
     error::Error,
     fmt,
+    pin::Pin,
     sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
 
-use http::{Method, Request, Response};
+use http::{
+    Method, Request, Response, StatusCode,
+    header::{CONTENT_LENGTH, CONTENT_RANGE},
+};
 use http_body::Body;
-use tower::{BoxError, Layer, Service};
+use tower::{BoxError, Layer, Service, ServiceExt};
 
-pub use self::body::ResumeBody;
+pub use self::{body::ResumeBody, from::ResumeFrom};
 use self::{
     range::{Span, Version},
-    source::Source,
+    rest::{Rest, Timeouts},
 };
 use crate::{
-    policy::cause::DynError,
-    replay::head::RequestHead,
-    replay::{Replayable, Resend},
+    call::events::OnResume,
+    replay::{Replayable, Replayer, RequestHead},
     settings::RetryOptions,
+    stats::RetryStats,
 };
 
-type OnResume = dyn Fn(u64, &DynError) + Send + Sync;
-
 /// Asks for the rest of a GET's body when it fails or stalls, so that the caller reads one unbroken
-/// body. Put it above a [`RetryLayer`](crate::RetryLayer), and below redirects and decompression.
+/// body. Put it above redirects and a [`RetryLayer`](crate::RetryLayer), and below decompression.
 ///
-/// It resumes only a response with a strong validator and a known length, and never joins two
-/// versions of a file. Any other body passes through with its own error. Three tries in a row
-/// without a new byte end the download. Nothing is buffered.
+/// It resumes a response with a strong validator, and never joins two versions of a file. Any other
+/// body passes through with its own error. Nothing is buffered.
 ///
 /// ```
 /// use tower::ServiceBuilder;
@@ -46,21 +49,35 @@ type OnResume = dyn Fn(u64, &DynError) + Send + Sync;
 #[derive(Clone)]
 #[must_use]
 pub struct ResumeLayer {
-    stall_timeout: Duration,
+    timeouts: Timeouts,
     on_resume: Option<Arc<OnResume>>,
 }
 
 impl Default for ResumeLayer {
     fn default() -> Self {
-        Self { stall_timeout: Duration::from_secs(30), on_resume: None }
+        Self {
+            timeouts: Timeouts { stall: None, patience: Duration::from_secs(120) },
+            on_resume: None,
+        }
     }
 }
 
 impl ResumeLayer {
-    /// How long a body, or the answer to a request for its rest, may be silent, or `None`.
-    /// The default is 30 s. Time in which the caller is not reading does not count.
+    /// How long a download may go without a new byte, or `None`. The default is 2 minutes.
+    ///
+    /// Until then it keeps asking for the rest, with a backoff of up to 5 s.
+    pub fn patience(mut self, patience: impl Into<Option<Duration>>) -> Self {
+        self.timeouts.patience = patience.into().unwrap_or(Duration::MAX);
+        self
+    }
+
+    /// How long any body may be silent before it is cut, or `None`. Time in which the caller is not
+    /// reading does not count.
+    ///
+    /// By default, a body that is silent for 30 s is kept while its rest is asked for, and one that
+    /// cannot be resumed is cut only when the [`patience`](Self::patience) is over.
     pub fn stall_timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
-        self.stall_timeout = timeout.into().unwrap_or(Duration::MAX);
+        self.timeouts.stall = Some(timeout.into().unwrap_or(Duration::MAX));
         self
     }
 
@@ -72,6 +89,93 @@ impl ResumeLayer {
         self.on_resume = Some(Arc::new(hook));
         self
     }
+
+    /// Sends `request` through `service`, which is ready.
+    pub(crate) fn send<S, B, R>(
+        &self,
+        service: &mut S,
+        mut request: Request<B>,
+    ) -> impl Future<Output = Result<Response<ResumeBody<R>>, S::Error>> + Send + use<S, B, R>
+    where
+        S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>, Future: Send>
+            + Clone
+            + Send
+            + 'static,
+        B: Replayable + Send,
+        R: Body + Send + 'static,
+    {
+        let is_get = request.method() == Method::GET;
+        let from = request.extensions_mut().remove::<ResumeFrom>().filter(|from| from.offset > 0);
+        let mut again = is_get.then(|| keep(service, &mut request)).flatten();
+        // Without the means to start over, the request goes as it is and gets the whole file.
+        let held = from.filter(|_| again.is_some()).and_then(|from| {
+            let (version, wanted) =
+                (Version::named(&from.validator)?, Span { start: from.offset, ..Span::default() });
+            version.ask(&wanted, request.headers_mut()).ok().map(|()| (version, wanted))
+        });
+        let response = service.call(request);
+        let Self { timeouts, on_resume } = self.clone();
+        async move {
+            let mut response = response.await?;
+            let mut continued = None;
+            if let (Some((version, wanted)), Some((service, head, body))) = (held, &mut again)
+                && matches!(response.status().as_u16(), 206 | 416)
+            {
+                continued = continue_from(&mut response, &version, &wanted)
+                    .map(|holds| (version, holds, wanted.start));
+                if let (None, Some(body)) = (&continued, body.copy()) {
+                    drop(response);
+                    response =
+                        service.clone().oneshot(Request::from_parts(head.to_parts(), body)).await?;
+                }
+            }
+            let (head, body) = response.into_parts();
+            let requests = head.extensions.get().map_or(1, RetryStats::attempts);
+            let rest = |version| Some(Rest::new(again?, version, on_resume, requests));
+            let body = match continued {
+                Some((version, holds, from)) => {
+                    ResumeBody::new(body, holds, from, rest(version), timeouts).until_the_end()
+                }
+                None => {
+                    let holds = Span::of(head.status, &head.headers, body.size_hint().exact())
+                        .filter(|_| is_get);
+                    let rest = holds.and_then(|_| rest(Version::of(&head.headers)?));
+                    let holds = holds.unwrap_or_default();
+                    ResumeBody::new(body, holds, holds.start, rest, timeouts)
+                }
+            };
+            Ok(Response::from_parts(head, body))
+        }
+    }
+}
+
+/// The means to send `request` again at any time, if that is safe and its body is in memory.
+fn keep<S: Clone, B: Replayable>(
+    service: &S,
+    request: &mut Request<B>,
+) -> Option<(S, RequestHead, Replayer<B>)> {
+    let replay = Some(request.body().replay()).filter(|replay| replay.is_in_memory())?;
+    if RetryOptions::of(request.extensions()).safe_to_repeat == Some(false) {
+        return None;
+    }
+    let head = RequestHead::of(request);
+    let body = Replayer::new(&head, request.body_mut(), Some(replay), 0);
+    body.is_in_memory().then(|| (service.clone(), head, body))
+}
+
+/// Makes a 206 that holds the `wanted` bytes describe all of them, and gives what it really holds.
+fn continue_from<R: Body>(
+    response: &mut Response<R>,
+    version: &Version,
+    wanted: &Span,
+) -> Option<Span> {
+    let exact = response.body().size_hint().exact();
+    let holds = version.check(wanted, StatusCode::PARTIAL_CONTENT, response.headers(), exact).ok();
+    let holds = holds.filter(|_| response.status() == StatusCode::PARTIAL_CONTENT)?;
+    let (total, headers) = (holds.total?, response.headers_mut());
+    let range = format!("bytes {}-{}/{total}", wanted.start, total - 1).try_into().ok()?;
+    headers.try_insert(CONTENT_RANGE, range).ok()?;
+    headers.try_insert(CONTENT_LENGTH, (total - wanted.start).into()).ok().map(|_| holds)
 }
 
 impl<S> Layer<S> for ResumeLayer {
@@ -85,8 +189,12 @@ impl<S> Layer<S> for ResumeLayer {
 /// The service that [`ResumeLayer`] makes. Errors before the response head are the inner service's.
 #[derive(Clone, Debug)]
 pub struct Resume<S> {
-    inner: S,
-    layer: ResumeLayer,
+    pub(crate) inner: S,
+    pub(crate) layer: ResumeLayer,
+}
+
+impl<S> Resume<S> {
+    inner_accessors!();
 }
 
 impl<S, B, R> Service<Request<B>> for Resume<S>
@@ -100,36 +208,22 @@ where
 {
     type Response = Response<ResumeBody<R>>;
     type Error = S::Error;
-    type Future = std::pin::Pin<Box<dyn Future<Output = Result<Self::Response, S::Error>> + Send>>;
+    type Future = Pin<Box<dyn Future<Output = Result<Self::Response, S::Error>> + Send>>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(cx)
     }
 
-    fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        let get = request.method() == Method::GET;
-        let repeatable =
-            get && RetryOptions::of(request.extensions()).safe_to_repeat != Some(false);
-        let again = repeatable.then(|| Resend::in_memory(request.body_mut())).flatten();
-        let again = again.map(|body| (self.inner.clone(), RequestHead::of(&request), body));
-        let response = self.inner.call(request);
-        let ResumeLayer { stall_timeout, on_resume } = self.layer.clone();
-        Box::pin(async move {
-            let (head, body) = response.await?.into_parts();
-            let span =
-                Span::of(head.status, &head.headers, body.size_hint().exact()).filter(|_| get);
-            let source = again.filter(|_| span.is_some()).and_then(|(service, request, body)| {
-                Some(Source::new(service, request, body, Version::of(&head.headers)?, on_resume))
-            });
-            Ok(Response::from_parts(head, ResumeBody::new(body, span, source, stall_timeout)))
-        })
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        Box::pin(self.layer.send(&mut self.inner, request))
     }
 }
 
 impl fmt::Debug for ResumeLayer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ResumeLayer")
-            .field("stall_timeout", &self.stall_timeout)
+            .field("stall_timeout", &self.timeouts.stall)
+            .field("patience", &self.timeouts.patience)
             .finish_non_exhaustive()
     }
 }

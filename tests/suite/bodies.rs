@@ -116,12 +116,41 @@ async fn a_moving_upload_may_take_an_hour() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_stalled_upload_is_cut_ten_seconds_after_its_last_frame() {
-    let body =
-        streamed([Piece::Pause(secs(7)), data("x"), Piece::Pause(secs(7)), data("y"), STALL]);
-    let error =
-        mock([status(200)]).via(steady(), request(Method::POST, "/", body)).await.unwrap_err();
-    assert_eq!((error.stats().elapsed(), error.is_timeout()), (secs(24), true));
+async fn a_stalled_source_is_timed_from_its_last_frame_and_is_no_reason_to_retry() {
+    for (layer, method, seconds) in [
+        (steady().attempt_timeout(secs(10)), Method::POST, 24),
+        (steady(), Method::PUT, 134),
+        (steady(), Method::POST, 614),
+    ] {
+        let body =
+            streamed([Piece::Pause(secs(7)), data("x"), Piece::Pause(secs(7)), data("y"), STALL]);
+        let error = mock([status(200)]).via(layer, request(method, "/", body)).await.unwrap_err();
+        assert_eq!(
+            (error.stats().elapsed(), error.is_timeout(), error.attempts()),
+            (secs(seconds), true, 1)
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn empty_frames_are_not_progress() {
+    for (layer, seconds) in [(steady().retries(0).attempt_timeout(secs(10)), 10), (steady(), 120)] {
+        let body = streamed((0..10_000).flat_map(|_| [Piece::Pause(secs(1)), data("")]));
+        let error = mock([status(200)]).via(layer, put(body)).await.unwrap_err();
+        assert_eq!((error.stats().elapsed(), error.is_timeout()), (secs(seconds), true));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_factory_does_not_follow_a_303_to_its_get() {
+    let server = mock([status(303).header("location", "/done"), status(503), status(200)]);
+    let bodies = vec![Body::from("file"), Body::from("file")];
+    let client = tower_http::follow_redirect::FollowRedirect::new(steady().layer(server.clone()));
+    client
+        .oneshot(from_factory(Request::builder().uri("http://a.test/"), bodies).await)
+        .await
+        .unwrap();
+    assert_eq!(server.seen.map(|seen| seen.body.bytes.len()), [4, 0, 0]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -82,12 +82,12 @@ async fn up_to_three_callers_always_get_all_their_retries() {
 async fn a_crowd_probes_a_dead_host_ten_times_a_second_whatever_the_settings() {
     let layer = || RetryLayer::default().jitter_seed(1);
     for (layer, step, expected) in [
-        (layer(), status(503), 100..=135),
-        (layer().retries(1), status(503), 100..=135),
-        (layer().base_delay(ms(50)), status(503), 100..=135),
+        (layer(), status(503), 190..=225),
+        (layer().retries(1), status(503), 190..=225),
+        (layer().base_delay(ms(50)), status(503), 190..=225),
         (layer().deadline(ms(250)), status(503), 100..=135),
-        // At most three probes are in flight.
-        (layer().attempt_timeout(secs(1)), hang(), 40..=65),
+        // A host that may still be working on its requests is left almost alone.
+        (layer().attempt_timeout(secs(1)), hang(), 1..=6),
     ] {
         let (server, mut calls) = (mock([step]), tokio::task::JoinSet::new());
         let client = layer.layer(server.clone());
@@ -114,7 +114,9 @@ async fn a_dropped_call_gives_back_its_token_or_its_probe() {
     }
     staying.abort();
     staying.await.unwrap_err();
-    assert!(format!("{layer:?}").contains("failing_hosts: 0"));
+    // Twenty successes show that the host is well. They would not earn back twenty leaked tokens.
+    succeed(&layer, status(200), 20).await;
+    assert_eq!(layer.hosts(), []);
 }
 
 #[tokio::test(start_paused = true)]
@@ -138,37 +140,65 @@ async fn requests_with_no_host_have_a_bucket_for_each_service() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn calls_wait_in_the_first_seconds_of_a_dry_spell_and_then_fail_fast() {
-    let layer = steady().retries(1).budget(Budget::default().passes(0));
-    let waited = async |step| {
-        let error = mock([step]).via(layer.clone(), to("a")).await.unwrap_err();
-        assert_eq!(
-            (error.reason(), error.stats().total_backoff() <= error.stats().elapsed()),
-            (StopReason::BudgetExhausted, true)
-        );
+async fn calls_wait_out_their_patience_and_later_ones_only_their_own_backoffs() {
+    let layer = steady().budget(Budget::default().passes(0));
+    let waited = async || {
+        let error = mock([status(503)]).via(layer.clone(), to("a")).await.unwrap_err();
+        assert_eq!((error.reason(), error.attempts()), (StopReason::BudgetExhausted, 1));
+        assert_eq!(error.stats().total_backoff(), error.stats().elapsed());
         error.stats().elapsed()
     };
-    retries(&layer, "a", 20).await;
-    assert!((ms(3300)..ms(4400)).contains(&waited(status(503)).await));
-    assert_eq!(waited(status(503)).await, ms(300));
-    sleep(ms(1600)).await;
-    assert_eq!(waited(status(503)).await, ms(300), "the spell goes on");
-    sleep(ms(1700)).await;
-    assert!(waited(status(503)).await >= ms(3300), "two quiet seconds end it");
+    retries(&layer.clone().retries(1), "a", 20).await;
+    assert_eq!(waited().await, ms(10_000 + 2100));
+    assert_eq!(waited().await, ms(2100));
     sleep(secs(2)).await;
-    assert!((secs(21)..ms(22_100)).contains(&waited(status(429).header("retry-after", "1")).await));
+    assert_eq!(waited().await, ms(10_000 + 2100), "the refusals have stopped");
 
     sleep(secs(2)).await;
-    let one_success = async {
-        sleep(secs(1)).await;
-        succeed(&layer, status(200), 1).await;
+    let error =
+        mock([status(503)]).via(layer.clone().deadline(secs(1)), to("a")).await.unwrap_err();
+    assert_eq!((error.stats().elapsed(), error.reason()), (secs(1), StopReason::Deadline));
+
+    sleep(secs(61)).await;
+    assert_eq!(
+        retries(&layer.retries(1), "a", 50).await,
+        20,
+        "a host that was left alone starts afresh"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_kind_of_failure_has_its_own_tokens_and_its_own_reward() {
+    let layer = tokens();
+    let retried = async |code| {
+        let server = mock([status(code).after(ms(10))]);
+        join_all((0..50).map(|_| server.via(layer.clone(), to("a")))).await;
+        server.sent() - 50
     };
-    let (longer, ()) = tokio::join!(waited(status(503)), one_success);
-    assert!((ms(4300)..ms(5400)).contains(&longer), "a host that answers again gets a second more");
+    assert_eq!([retried(500).await, retried(529).await, retried(504).await], [20, 20, 1]);
+    assert_eq!([retried(502).await, retried(503).await, retried(408).await], [0, 0, 0]);
+    succeed(&layer, status(200), 10).await;
+    assert_eq!([retried(502).await, retried(503).await, retried(408).await], [5, 2, 5]);
+    succeed(&layer, status(200), 25).await;
+    assert_eq!(retried(503).await, 4 + 5, "after twenty in a row, each earns a whole token");
+}
 
-    sleep(secs(2)).await;
-    let error = mock([status(503)]).via(layer.deadline(secs(1)), to("a")).await.unwrap_err();
-    assert!(error.stats().elapsed() <= secs(1), "the deadline wins");
+#[tokio::test(start_paused = true)]
+async fn a_crowd_of_slow_calls_survives_a_dropped_connection_or_a_blip_of_timeouts() {
+    for (failure, blip, latency) in [(reset(), ms(1), secs(8)), (status(504), secs(2), ms(500))] {
+        let started = Instant::now();
+        let server = service_fn(|_| {
+            if started.elapsed() < blip {
+                failure.clone().after(ms(5))
+            } else {
+                status(200).after(latency)
+            }
+            .run()
+        });
+        let client = RetryLayer::default().jitter_seed(1).layer(server);
+        let results = join_all((0..200).map(|_| client.send(to("a")))).await;
+        assert_eq!(results.iter().filter(|result| result.is_err()).count(), 0);
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -116,3 +116,62 @@ async fn a_real_cut_is_retried_and_a_head_response_has_no_body_to_wait_for() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_head_of_a_failure_decides_whatever_becomes_of_its_body() {
+    let slow = [data("no"), Piece::Pause(secs(60)), data("pe")];
+    for (pieces, bytes, clean_end) in [
+        (vec![data("no"), CUT], "no", false),
+        (slow.into(), "nope", true),
+        (vec![data("no"), data("t today")], "not today", true),
+    ] {
+        let server = mock([
+            status(429).header("retry-after", "7").body([data("x"), CUT]),
+            status(403).body(pieces),
+        ]);
+        let response = steady()
+            .layer(BufferResponseLayer::default().limit(4).layer(server.clone()))
+            .send(get())
+            .await
+            .unwrap();
+        assert_eq!((response.status().as_u16(), server.times()), (403, vec![0, 7000]));
+        assert_eq!(
+            Read::all(response.into_body()).await,
+            Read { bytes: bytes.into(), trailers: None, clean_end }
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_response_that_keeps_moving_is_not_cut_unless_a_timeout_is_set() {
+    let trickle = |bytes| {
+        status(200)
+            .body(Vec::from_iter((0..100).flat_map(|_| [Piece::Pause(secs(9)), data(bytes)])))
+    };
+    let server = mock([trickle("x")]);
+    steady().layer(buffered(server.clone())).send(get()).await.unwrap();
+    assert_eq!(server.sent(), 1);
+    assert!(
+        steady()
+            .attempt_timeout(secs(60))
+            .layer(buffered(server))
+            .send(get())
+            .await
+            .unwrap_err()
+            .is_timeout()
+    );
+    assert!(
+        steady().layer(buffered(mock([trickle("")]))).send(get()).await.unwrap_err().is_timeout()
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_response_with_no_body_may_declare_any_length() {
+    for (method, code) in [(Method::HEAD, 200), (Method::GET, 304)] {
+        let server = service_fn(|_| async move {
+            Response::builder().status(code).body(Claiming(play([]), 100 << 20))
+        });
+        let response = buffered(server).oneshot(request(method, "/", Body::empty())).await.unwrap();
+        assert!(response.body().is_end_stream());
+    }
+}

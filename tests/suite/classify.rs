@@ -83,7 +83,7 @@ async fn a_generated_key_is_one_per_call_and_never_replaces_the_callers() {
     }
     let keys = server.headers("idempotency-key");
     assert!(keys[0] == keys[1] && keys[2] == keys[3] && keys[0] != keys[2], "{keys:?}");
-    assert_eq!(keys[0].split('-').map(str::len).collect::<Vec<_>>(), [9, 4, 4, 4, 13]);
+    assert_eq!(keys[0].split('-').map(str::len).collect::<Vec<_>>(), [8, 4, 4, 4, 12]);
     assert_eq!(keys[4..], ["mine", "mine", "", ""]);
 }
 
@@ -109,14 +109,11 @@ async fn stacked_layers_do_not_multiply() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_short_policy_handles_github_and_x_should_retry() {
+async fn a_short_policy_handles_github() {
     struct Custom;
     impl Policy for Custom {
         fn classify(&self, attempt: &Attempt<'_>) -> Verdict {
-            let advice =
-                attempt.response().and_then(|response| response.headers().get("x-should-retry"));
             match (attempt.status(), attempt.retry_after()) {
-                _ if advice.is_some_and(|advice| advice == "false") => Verdict::Permanent,
                 (Some(StatusCode::FORBIDDEN), delay @ Some(_)) => {
                     Verdict::Transient { delay, unprocessed: true }
                 }
@@ -198,4 +195,57 @@ async fn every_attempt_has_the_same_head() {
         });
         assert!(seen[0] == seen[1], "{uri} with {filler}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn x_should_retry_overrides_the_status_but_not_safety_or_limits() {
+    let advice = |code, value| status(code).header("x-should-retry", value);
+    for (step, request, sent) in [
+        (advice(409, "True"), get(), 4),
+        (advice(429, "false"), get(), 1),
+        (advice(503, "maybe"), get(), 4),
+        (advice(200, "true"), get(), 1),
+        (advice(503, "true"), post(), 1),
+    ] {
+        let server = mock([step]);
+        _ = server.via(steady(), request).await;
+        assert_eq!(server.sent(), sent);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_when_refused_takes_a_refusal_as_proof() {
+    use UnsafeMethods::*;
+    let steps = [
+        refused(),
+        status(429),
+        status(529).header("x-should-retry", "true"),
+        status(503),
+        reset(),
+    ];
+    for (mode, expected) in [
+        (WhenRefused, [2, 2, 2, 1, 1]),
+        (WhenUnprocessed, [2, 1, 1, 1, 1]),
+        (WithIdempotencyKey, [2, 1, 1, 1, 1]),
+    ] {
+        for (step, expected) in steps.clone().into_iter().zip(expected) {
+            let server = mock([step, status(200)]);
+            _ = server.via(steady().unsafe_methods(mode), post()).await;
+            assert_eq!(server.sent(), expected, "{mode:?}");
+        }
+    }
+}
+
+#[test]
+fn a_policy_can_be_tested_with_no_runtime() {
+    let head = RequestHead::from(&get());
+    let response = Response::builder().status(429).header("retry-after", "7").body(()).unwrap();
+    let attempt = Attempt::from_response(&head, &response).with_number(3);
+    assert!(
+        matches!(Verdict::transient(&attempt), Verdict::Transient { delay, unprocessed: false } if delay == Some(secs(7)))
+    );
+    assert_eq!((attempt.number(), attempt.sent_to(), attempt.time_left()), (3, head.uri(), None));
+    let error = io::Error::from(io::ErrorKind::ConnectionRefused);
+    let verdict = DefaultPolicy::new().classify(&Attempt::from_error(&head, &error));
+    assert!(matches!(verdict, Verdict::Transient { delay: None, unprocessed: true }));
 }

@@ -17,6 +17,8 @@ type Client = tonic::client::Grpc<Retry<Channel, Grpc>>;
 struct Echo {
     failures: Arc<[Status]>,
     calls: Log<HeaderMap>,
+    /// One entry for each call that delivered a message.
+    messages: Log<()>,
 }
 
 impl tonic::server::StreamingService<String> for Echo {
@@ -30,9 +32,11 @@ impl tonic::server::StreamingService<String> for Echo {
     fn call(&mut self, request: tonic::Request<Streaming<String>>) -> Self::Future {
         let failure =
             self.failures.get(self.calls.push(request.metadata().clone().into_headers())).cloned();
-        Box::pin(async {
+        let delivered = self.messages.clone();
+        Box::pin(async move {
             let mut messages = request.into_inner();
             let first = messages.message().await?.unwrap_or_default();
+            delivered.push(());
             if first == "hang" {
                 std::future::pending::<()>().await;
             }
@@ -48,10 +52,14 @@ impl tonic::server::StreamingService<String> for Echo {
 
 impl Echo {
     fn new(failures: impl Into<Arc<[Status]>>) -> Self {
-        Self { failures: failures.into(), calls: Log::new() }
+        Self { failures: failures.into(), calls: Log::new(), messages: Log::new() }
     }
 
     fn serve(&self, socket: tokio::net::TcpSocket) {
+        self.serve_with(socket, tonic::transport::Server::builder());
+    }
+
+    fn serve_with(&self, socket: tokio::net::TcpSocket, server: tonic::transport::Server) {
         let echo = self.clone();
         let service = service_fn(move |request: Request<tonic::body::Body>| {
             let echo = echo.clone();
@@ -62,7 +70,7 @@ impl Echo {
             }
         });
         let incoming = tonic::transport::server::TcpIncoming::from(socket.listen(16).unwrap());
-        tokio::spawn(tonic::transport::Server::builder().serve_with_incoming(service, incoming));
+        tokio::spawn(server.serve_with_incoming(service, incoming));
     }
 
     async fn client(&self, layer: RetryLayer<Grpc>) -> Client {
@@ -280,5 +288,107 @@ async fn grpc_timeout_is_the_deadline_and_is_true_on_each_attempt() {
     assert!(
         scripted(&mock([status(200).after(secs(86_400))]), None).await.is_ok(),
         "no timeouts by default"
+    );
+}
+
+fn call() -> Request<tonic::body::Body> {
+    request(Method::POST, "/test.Echo/Say", tonic::body::Body::new(Full::from("message")))
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_attempt_tells_the_time_that_is_really_left() {
+    for request in [call(), with_header(call(), "grpc-timeout", "60S")] {
+        let server = mock([unavailable().after(ms(90)), status(200)]);
+        idempotent().deadline(secs(1)).layer(server.clone()).oneshot(request).await.unwrap();
+        assert_eq!(server.headers("grpc-timeout"), ["1000000u", "900000u"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_code_can_be_declared_to_mean_not_processed() {
+    for (step, sent) in [
+        (status(200).header("grpc-status", "16"), 2),
+        (status(401), 2),
+        (reset(), 1),
+        (unavailable(), 1),
+    ] {
+        let server = mock([step, status(200)]);
+        _ = grpc()
+            .unprocessed_codes([Code::Unauthenticated])
+            .layer(server.clone())
+            .oneshot(call())
+            .await;
+        assert_eq!(server.sent(), sent);
+    }
+}
+
+#[tokio::test]
+async fn the_code_that_the_caller_would_see_decides() {
+    let calm = accept(async |_, stream| {
+        let mut connection = h2::server::handshake(stream).await.unwrap();
+        while let Some(Ok((request, mut respond))) = connection.accept().await {
+            tokio::spawn(async move {
+                request.into_body().data().await;
+                respond.send_reset(h2::Reason::ENHANCE_YOUR_CALM);
+            });
+        }
+    });
+    for (codes, attempts) in [(Code::Unavailable, 1), (Code::ResourceExhausted, 4)] {
+        let client = connect(calm.url.clone(), idempotent().retry_codes([codes])).await;
+        let status = unary(client, message("hi", None)).await.unwrap_err();
+        assert_eq!(
+            (status.code(), RetryError::find(&status).unwrap().attempts()),
+            (Code::ResourceExhausted, attempts)
+        );
+    }
+    for (codes, sent) in [(Code::Unavailable, 1), (Code::Unauthenticated, 4)] {
+        let proxy = mock([status(401)]);
+        let client = connect(proxy.serve().url, idempotent().retry_codes([codes])).await;
+        assert_eq!(
+            (unary(client, message("hi", None)).await.unwrap_err().code(), proxy.sent()),
+            (Code::Unauthenticated, sent)
+        );
+    }
+}
+
+#[tokio::test]
+async fn no_call_is_lost_or_doubled_when_the_server_recycles_its_connections() {
+    let (echo, (socket, url)) = (Echo::new([]), closed_port());
+    echo.serve_with(socket, tonic::transport::Server::builder().max_connection_age(ms(40)));
+    let mut client = connect(url, grpc()).await;
+    // An open stream keeps the old connection alive after its GOAWAY.
+    let open = tonic::Request::new(stream::iter(["open".to_owned()]).chain(stream::pending()));
+    let _replies =
+        client.streaming(open, path(), ProstCodec::<String, String>::default()).await.unwrap();
+    let callers = (0..8).map(async |_| {
+        for _ in 0..50 {
+            let mut client = client.clone();
+            client.ready().await.unwrap();
+            assert_eq!(unary(client, message("hi", None)).await.unwrap(), "hi");
+            sleep(ms(4)).await;
+        }
+    });
+    futures_util::future::join_all(callers).await;
+    assert_eq!(echo.messages.len(), 401);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_throttle_and_the_breaker_hold_calls_back_too() {
+    let server = mock([unavailable().header("grpc-retry-pushback-ms", "5000"), status(200)]);
+    let client = grpc().throttle().layer(server.clone());
+    for _ in 0..2 {
+        client.clone().oneshot(call()).await.unwrap();
+    }
+    assert_eq!(server.times(), [0, 5000]);
+
+    let (server, budget) =
+        (mock([unavailable().after(ms(200))]), Budget::default().patience(Duration::ZERO));
+    let client = grpc().circuit_breaker().budget(budget).layer(server.clone());
+    for _ in 0..10 {
+        client.clone().oneshot(call()).await.unwrap();
+    }
+    assert_eq!(
+        (client.oneshot(call()).await.unwrap_err().code(), server.sent()),
+        (Code::Unavailable, 10)
     );
 }

@@ -126,7 +126,7 @@ async fn an_old_reader_neither_steals_the_wake_up_nor_counts_as_progress() {
     assert!(tokio::time::timeout(secs(2), new).await.unwrap().unwrap().clean_end);
 
     let endless = infallible(play((0..100).flat_map(|_| [Piece::Pause(secs(1)), data("a")])));
-    let mut call = Call::start(steady().retries(1), endless);
+    let mut call = Call::start(steady().retries(1).attempt_timeout(secs(10)), endless);
     let (old, _unread) = (call.next().await, call.next().await);
     tokio::spawn(Read::all(old));
     assert_eq!(call.result.await.unwrap().unwrap_err().stats().elapsed(), ms(10_300));
@@ -154,4 +154,16 @@ async fn giving_up_cuts_off_the_upload_even_if_the_future_is_kept() {
     let mut call = Box::pin(steady().retries(0).layer(server).send(put(streamed([data("a")]))));
     call.as_mut().await.unwrap_err();
     assert!(!Read::all(kept.take().remove(0)).await.clean_end);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_source_is_freed_although_an_old_reader_cannot_be_ended() {
+    let source = Gauge::default();
+    let held = source.hold();
+    let body = BoxBody::new(fives().map_frame(move |frame| (&held, frame).1));
+    let mut call = Call::start(steady().replay_limit(5), body);
+    let (_old, new) = (call.next().await, call.next().await);
+    assert!(Read::all(new).await.clean_end);
+    call.succeed().await;
+    assert_eq!(source.alive(), 0);
 }

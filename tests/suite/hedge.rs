@@ -217,3 +217,66 @@ async fn a_hedge_overtakes_a_hung_request_on_real_connections() {
         assert_eq!(response.extensions().get(), Some(&Hedged::HedgeWon));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_hedge_that_fails_never_harms_a_large_upload() {
+    async fn check<B: Replayable<Data = Bytes> + Unpin + Send>(body: B, code: u16) {
+        let copies = Log::new();
+        let server = service_fn(move |request: Request<B>| {
+            let (is_first, reading) = (copies.push(()) == 0, Read::all(request.into_body()));
+            async move {
+                if !is_first {
+                    tokio::spawn(reading);
+                    return status(code).after(ms(10)).run().await;
+                }
+                sleep(ms(200)).await;
+                status(if reading.await.bytes == pattern(8 << 20) { 200 } else { 400 }).run().await
+            }
+        });
+        let response =
+            tokio::time::timeout(secs(5), at_50().hedge_writes().layer(server).oneshot(put(body)))
+                .await;
+        assert_eq!(response.unwrap().unwrap().status(), 200);
+    }
+    let large = || play((0..128).map(|n| data(pattern(8 << 20).slice(n << 16..(n + 1) << 16))));
+    for code in [409, 503] {
+        check(Body::new(large()), code).await;
+        check(infallible(large()), code).await;
+    }
+}
+
+/// Makes `calls` calls one after another, and gives the numbers of those that were hedged.
+async fn hedged_of(
+    layer: &HedgeLayer,
+    calls: usize,
+    latency: impl Fn(usize, bool) -> u64,
+) -> Vec<usize> {
+    let mut hedged = Vec::new();
+    for n in 0..calls {
+        let server = mock([true, false].map(|first| status(200).after(ms(latency(n, first)))));
+        layer.layer(server.clone()).oneshot(get()).await.unwrap();
+        hedged.extend((server.sent() > 1).then_some(n));
+    }
+    hedged
+}
+
+#[tokio::test(start_paused = true)]
+async fn hedging_is_soon_back_after_a_stall_of_a_thousand_calls() {
+    let (layer, usual) =
+        (
+            HedgeLayer::default(),
+            |n: usize, first| if first && n % 50 == 0 { 500 } else { 10 + n as u64 % 7 },
+        );
+    hedged_of(&layer, 2000, usual).await;
+    let stalled = layer.layer(mock([status(200).after(ms(300))]));
+    futures_util::future::join_all((0..1000).map(|_| stalled.clone().oneshot(get()))).await;
+    let hedged = hedged_of(&layer, 1500, usual).await;
+    assert!((1000..1500).step_by(50).all(|slow| hedged.contains(&slow)), "{hedged:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn hedges_that_never_win_die_down() {
+    let latency = |n: usize, _| if n % 25 == 0 { 2000 } else { 10 + n as u64 % 7 };
+    let hedged = hedged_of(&HedgeLayer::default(), 10_000, latency).await;
+    assert!(hedged.iter().filter(|&&n| n >= 5000).count() <= 15, "{}", hedged.len());
+}

@@ -124,3 +124,22 @@ async fn a_reset_header_never_causes_a_retry() {
     server.via(steady(), get()).await.unwrap();
     assert_eq!(server.sent(), 1);
 }
+
+#[test]
+fn the_vendors_own_reset_headers_are_read() {
+    for (lines, millis) in [
+        ("x-ratelimit-reset-requests: 2m30s\nx-ratelimit-remaining-requests: 0", Some(150_000)),
+        ("x-ratelimit-reset-tokens: 85ms\nx-ratelimit-remaining-tokens: 0", Some(85)),
+        ("x-ratelimit-reset-tokens: 85ms\nx-ratelimit-remaining-requests: 0", None),
+        (
+            "anthropic-ratelimit-requests-reset: 2026-03-02T12:00:09Z\nanthropic-ratelimit-requests-remaining: 0",
+            Some(9000),
+        ),
+        (
+            "x-ratelimit-reset-after: 2.25\nx-ratelimit-reset: 1772452803\nx-ratelimit-remaining: 0",
+            Some(2250),
+        ),
+    ] {
+        assert_eq!(parse(lines), millis.map(ms), "{lines}");
+    }
+}

@@ -23,14 +23,17 @@ fn observed(layer: RetryLayer, log: &Log<String>) -> RetryLayer {
 async fn hooks_run_in_order_and_see_the_real_delay() {
     let (log, server) =
         (Log::new(), mock([status(429).header("retry-after", "60").after(ms(5)), hang()]));
-    server.via(observed(steady().retries(1), &log), get()).await.unwrap_err();
+    server
+        .via(observed(steady().retries(1).attempt_timeout(secs(10)), &log), get())
+        .await
+        .unwrap_err();
     let expected = [
         "request 1 /",
         "attempt 1 429 Too Many Requests in 5ms",
         "retry Some(60s) 20s",
         "request 2 /",
-        "attempt 2 timed out after 10s in 10s",
-        "give up timed out after 10s RetriesExhausted",
+        "attempt 2 timed out after 10s (set by `attempt_timeout`) in 10s",
+        "give up timed out after 10s (set by `attempt_timeout`) RetriesExhausted",
     ];
     assert_eq!(log.take(), expected);
 
@@ -167,7 +170,7 @@ async fn logs_use_opentelemetry_names_and_nothing_printed_holds_a_secret() {
 
     let logged = lines.0.take();
     assert_eq!(logged.len(), 4);
-    let fields = "http.request.method=PUT server.address=\"a.test\" server.port=81 http.response.status_code=503 http.request.resend_count=1";
+    let fields = "http.request.method=PUT server.address=\"a.test\" server.port=81 http.response.status_code=503 http.request.resend_count=1 error.type=\"503\"";
     assert!(logged[0].contains("INFO") && logged[0].contains(fields), "{logged:?}");
     assert!(
         logged[3].contains("WARN") && logged[3].contains("http.request.resend_count=3"),
@@ -177,4 +180,66 @@ async fn logs_use_opentelemetry_names_and_nothing_printed_holds_a_secret() {
 
     tokio::time::timeout(ms(1), mock([hang()]).via(steady(), get())).await.unwrap_err();
     assert_eq!(lines.0.len(), 0, "a cancelled call logs nothing");
+
+    // An outage logs the retries that are sent, and each change of state once.
+    let (dead, layer) = (mock([status(503)]), steady());
+    let ipv6 = || crate::support::request(Method::GET, "https://[::1]/", Body::empty());
+    join_all((0..300).map(|_| dead.via(layer.clone(), ipv6()))).await;
+    mock([status(200)]).via(layer.clone(), ipv6()).await.unwrap();
+    join_all(
+        (0..5).map(async |_| mock([status(429), status(200)]).via(layer.clone(), ipv6()).await),
+    )
+    .await;
+    let logged = lines.0.take();
+    let count = |text| logged.iter().filter(|line| line.contains(text)).count();
+    assert_eq!(count("retrying: 503"), dead.sent() - 300);
+    assert_eq!(["is down", "is back", "is limiting"].map(count), [1, 1, 1]);
+    assert!(logged[0].contains("server.address=\"::1\" server.port=443"), "{}", logged[0]);
+
+    steady().retries(1).retrier().run(async || Err::<(), _>("secret"), |_| true).await.unwrap_err();
+    let logged = lines.0.take();
+    assert!(
+        logged.len() == 2
+            && logged.iter().all(|line| !line.contains("GET") && !line.contains("secret"))
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn layers_below_see_the_resend_count_and_hooks_the_time_left() {
+    let server = mock([status(503)]);
+    let layer = steady().deadline(secs(5)).prepare_retry(|mut head, previous| {
+        head.headers.insert("x-left", (previous.time_left().unwrap().as_millis() as u64).into());
+        async { Ok(head) }
+    });
+    server.via(layer.retries(2), get()).await.unwrap_err();
+    assert_eq!(server.headers("x-left"), ["", "4700", "4100"]);
+    let counts = server.seen.map(|seen| seen.head.extensions.get().copied());
+    assert_eq!(counts, [None, Some(ResendCount(1)), Some(ResendCount(2))]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_call_ends_exactly_once_even_if_it_is_cancelled() {
+    let ends = Log::new();
+    let log = ends.clone();
+    let layer = steady().on_end(move |_, stats| {
+        _ = log.push((stats.reason(), stats.attempts(), stats.abandoned_an_attempt()))
+    });
+    for step in [
+        status(200),
+        fail(|| tower::load_shed::error::Overloaded::new().into()),
+        status(503),
+        hang(),
+    ] {
+        _ = tokio::time::timeout(ms(100), mock([step]).via(layer.clone(), get())).await;
+    }
+    drop(tower::Service::call(&mut layer.layer(mock([hang()])), get()));
+    use StopReason::*;
+    let expected = [
+        (Success, 1, false),
+        (Permanent, 1, false),
+        (Cancelled, 1, false),
+        (Cancelled, 1, true),
+        (Cancelled, 1, true),
+    ];
+    assert_eq!(ends.take(), expected);
 }

@@ -6,9 +6,11 @@ mod support;
 
 mod backoff;
 mod bodies;
+mod breaker;
 mod budget;
 mod buffer;
 mod classify;
+mod endpoints;
 mod errors;
 #[cfg(feature = "grpc")]
 mod grpc;
@@ -16,13 +18,19 @@ mod handover;
 mod hedge;
 mod hints;
 mod hooks;
+#[cfg(feature = "metrics")]
+mod metrics;
+mod no_harm;
 mod operation;
 mod readiness;
 mod replay_property;
 #[cfg(feature = "reqwest")]
 mod reqwest;
 mod resume;
+mod settings;
 mod simulation;
 mod sockets;
+mod throttle;
 mod timeouts;
 mod uploads;
+mod worlds;

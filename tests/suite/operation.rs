@@ -67,7 +67,9 @@ async fn the_caller_gets_its_own_error_back() {
 
 #[tokio::test(start_paused = true)]
 async fn a_timeout_is_retried_only_on_request() {
-    for (retrier, attempts) in [(steady().retrier(), 1), (steady().retrier().retry_timeouts(), 4)] {
+    for (retrier, attempts) in
+        [(steady().attempt_timeout(secs(5)).retrier(), 1), (steady().retrier().retry_timeouts(), 4)]
+    {
         // A `Cell` shows that the operation need not be `Send` or `'static`.
         let runs = Cell::new(0);
         let hang = || {
@@ -110,4 +112,13 @@ async fn each_retrier_has_its_own_bucket() {
             .collect();
         assert_eq!(tasks.join_all().await.iter().sum::<u32>(), 70);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_operation_has_no_default_timeouts() {
+    let slow = async || {
+        sleep(secs(86_400)).await;
+        Ok::<_, Db>(7)
+    };
+    assert_eq!(steady().retrier().run(slow, |_| true).await.unwrap(), 7);
 }

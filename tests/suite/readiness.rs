@@ -157,3 +157,51 @@ async fn the_client_is_nameable_shareable_and_spawnable() {
     });
     assert_eq!(task.await.unwrap(), [204; 3]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_for_readiness_is_not_attempt_time() {
+    let client = ServiceBuilder::new()
+        .layer(steady().attempt_timeout(secs(2)))
+        .concurrency_limit(1)
+        .service(mock([status(200).after(secs(1))]));
+    let results = join_all((0..5).map(|_| client.send(post()))).await;
+    assert!(results.iter().all(Result::is_ok));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_hook_hears_of_a_readiness_error_that_comes_late() {
+    static POLLS: AtomicUsize = AtomicUsize::new(0);
+    let then = || {
+        if POLLS.fetch_add(1, SeqCst) == 0 {
+            Poll::Pending
+        } else {
+            Poll::Ready(Err("gone".into()))
+        }
+    };
+    let heard = Log::new();
+    let log = heard.clone();
+    let layer =
+        steady().on_give_up(move |attempt, _| _ = log.push(attempt.error().unwrap().to_string()));
+    let error = layer
+        .layer(Tiring { mock: mock([hang()]), attempts: 0, then })
+        .send(get())
+        .await
+        .unwrap_err();
+    assert_eq!(
+        (heard.take(), error.reason(), error.is_timeout()),
+        (vec!["gone".to_owned()], StopReason::NotReady, false)
+    );
+}
+
+#[test]
+fn every_service_gives_its_inner_one_back() {
+    let stack = ServiceBuilder::new()
+        .layer(ResumeLayer::default())
+        .layer(steady())
+        .layer(HedgeLayer::default())
+        .layer(BufferResponseLayer::default());
+    let mut stack = stack.service(1);
+    *stack.get_mut().get_mut().get_mut().get_mut() += 1;
+    assert_eq!(*stack.get_ref().get_ref().get_ref().get_ref(), 2);
+    assert_eq!(stack.into_inner().into_inner().into_inner().into_inner(), 2);
+}

@@ -141,3 +141,256 @@ async fn a_status_that_middleware_made_an_error_is_judged_as_a_status() {
     assert_eq!(error.to_string(), "gave up after 2 attempts: 404 Not Found");
     assert!(!chain(&error).contains("secret"));
 }
+
+fn plain() -> reqwest::Client {
+    reqwest::Client::builder().no_proxy().build().unwrap()
+}
+
+#[tokio::test]
+async fn a_requests_own_extensions_are_obeyed_and_survive() {
+    fn keeps<'a>(
+        request: reqwest::Request,
+        extensions: &'a mut http::Extensions,
+        next: Next<'a>,
+    ) -> futures_util::future::BoxFuture<'a, reqwest_middleware::Result<reqwest::Response>> {
+        let request = Request::<reqwest::Body>::try_from(request).unwrap();
+        assert_eq!(request.extensions().get(), Some(&7u8));
+        assert_eq!(request.extensions().get::<ResendCount>(), extensions.get());
+        next.run(request.try_into().unwrap(), extensions)
+    }
+    let client = builder(redirect::Policy::default()).with(quick()).with(keeps).build();
+    for (safe, sent) in [(false, 1), (true, 4)] {
+        let script = mock([status(503)]);
+        let request = with(
+            with(script.serve().request(Method::PUT, "value"), 7u8),
+            RetryOptions::new().safe_to_repeat(safe),
+        );
+        let mut shared = http::Extensions::new();
+        shared.insert(RetryOptions::new().safe_to_repeat(true));
+        _ = client.execute_with_extensions(request.try_into().unwrap(), &mut shared).await;
+        assert_eq!(script.sent(), sent);
+    }
+}
+
+fn cut_json() -> Step {
+    status(200).header("content-length", "5").body([data("[1,"), Piece::Pause(ms(10)), CUT])
+}
+
+#[tokio::test]
+async fn a_body_that_is_cut_below_the_layer_is_retried_and_bad_json_is_not() {
+    fn parses<'a>(
+        request: reqwest::Request,
+        extensions: &'a mut http::Extensions,
+        next: Next<'a>,
+    ) -> futures_util::future::BoxFuture<'a, reqwest_middleware::Result<reqwest::Response>> {
+        Box::pin(async {
+            let numbers: Vec<u8> = next.run(request, extensions).await?.json().await?;
+            Ok(Response::new(numbers).into())
+        })
+    }
+    let client = builder(redirect::Policy::default()).with(quick()).with(parses).build();
+    let script = mock([cut_json(), status(200).body([data("not json")])]);
+    let error = client.get(script.serve().url).send().await.unwrap_err();
+    assert_eq!(
+        error.to_string(),
+        "gave up after 2 attempts: the response body could not be decoded"
+    );
+}
+
+#[tokio::test]
+async fn a_refusal_is_no_proof_after_a_redirect() {
+    let client = retrying(quick().unsafe_methods(UnsafeMethods::WhenRefused));
+    for (first, posts) in [(status(429), 3), (status(303).header("location", "/receipt"), 1)] {
+        let script = mock([first, status(429), status(200)]);
+        client.post(script.serve().url + "order?n=1#top").body("order").send().await.unwrap();
+        assert_eq!(
+            script.seen.take().iter().filter(|seen| seen.head.method == Method::POST).count(),
+            posts
+        );
+    }
+}
+
+/// Sends a request through one of the two forms of a stack.
+type Sender = tower::util::BoxCloneSyncService<reqwest::Request, reqwest::Response, BoxError>;
+
+/// Retrying, hedging and buffering: as middleware, and around the plain client.
+fn api_stacks(retry: RetryLayer) -> [Sender; 2] {
+    let (hedge, buffer) = (
+        || HedgeLayer::default().fixed_delay(ms(200)).max_extra_load(1.0),
+        BufferResponseLayer::default(),
+    );
+    [
+        Sender::new(
+            ClientBuilder::new(plain())
+                .with(retry.clone())
+                .with(hedge())
+                .with(buffer)
+                .build()
+                .map_err(Into::into),
+        ),
+        Sender::new(retry.layer(hedge().layer(buffer.layer(plain()))).map_err(Into::into)),
+    ]
+}
+
+#[tokio::test]
+async fn hedging_and_buffering_work_and_the_response_keeps_what_reqwest_knows() {
+    let retry = quick().retry_if(|attempt| {
+        attempt.response().is_none_or(|response| response.body().unwrap() == "busy")
+    });
+    for stack in api_stacks(retry) {
+        let moved = status(307).header("location", "/new");
+        let script = mock([
+            cut_json(),
+            status(200).body([data("busy")]),
+            hang(),
+            moved,
+            status(200).body([data("[1,"), data("2]")]),
+        ]);
+        let url = script.serve().url;
+        let response = stack.oneshot(plain().get(&url).build().unwrap()).await.unwrap();
+        assert_eq!(
+            (response.url().path(), response.content_length(), response.version()),
+            ("/new", Some(5), http::Version::HTTP_11)
+        );
+        assert_eq!(format!("http://{}/", response.remote_addr().unwrap()), url);
+        assert_eq!(response.extensions().get(), Some(&Hedged::HedgeWon));
+        assert_eq!(response.extensions().get::<RetryStats>().unwrap().attempts(), 3);
+        assert_eq!(response.json::<Vec<u8>>().await.unwrap(), [1, 2]);
+    }
+}
+
+#[tokio::test]
+async fn an_upgrade_works_through_every_layer() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    for stack in api_stacks(quick()) {
+        let request = plain()
+            .get(crate::sockets::plus_one().url)
+            .header("upgrade", "plus-one")
+            .build()
+            .unwrap();
+        let mut io = ResumeLayer::default()
+            .layer(stack)
+            .oneshot(request)
+            .await
+            .unwrap()
+            .upgrade()
+            .await
+            .unwrap();
+        io.write_u8(6).await.unwrap();
+        assert_eq!(io.read_u8().await.unwrap(), 7);
+    }
+}
+
+#[tokio::test]
+async fn without_a_retry_layer_an_error_is_still_reqwests_own() {
+    let (_port, closed) = closed_port();
+    let client = ClientBuilder::new(plain())
+        .with_init(ResumeLayer::default())
+        .with(HedgeLayer::default())
+        .with(BufferResponseLayer::default())
+        .build();
+    assert!(client.get(closed).send().await.unwrap_err().is_connect());
+    assert!(client.get("no url").send().await.unwrap_err().is_builder());
+}
+
+#[tokio::test]
+async fn downloads_are_resumed_and_prepared() {
+    let (file, signatures) = (pattern(500_000), Log::new());
+    let log = signatures.clone();
+    let server = serve(move |_, request| {
+        log.push(request.headers().contains_key("signature"));
+        crate::resume::ranged(&file, request.headers(), 200_000, |_| 500_000)
+            .header("etag", "\"1\"")
+            .run()
+    });
+    let retry = quick().prepare_retry(|mut head, _| async {
+        head.headers.insert("signature", 1.into());
+        Ok(head)
+    });
+    let url = server.url + "file?q";
+    let client =
+        ClientBuilder::new(plain()).with_init(ResumeLayer::default()).with(retry.clone()).build();
+    let around_client = ResumeLayer::default().layer(retry.layer(plain()));
+    for through_middleware in [true, false] {
+        let response = match through_middleware {
+            true => client.get(&url).send().await.unwrap(),
+            false => {
+                around_client.clone().oneshot(plain().get(&url).build().unwrap()).await.unwrap()
+            }
+        };
+        assert_eq!((response.url().as_str(), response.content_length()), (&url[..], Some(500_000)));
+        assert!(
+            response.remote_addr().is_some() && response.bytes().await.unwrap() == pattern(500_000)
+        );
+        assert_eq!(signatures.take()[..3], [false, true, true]);
+    }
+    let held = ResumeFrom::new(450_000, "\"1\"".parse().unwrap());
+    let response = client.get(&url).with_extension(held).send().await.unwrap();
+    assert!(
+        response.status() == 206 && response.bytes().await.unwrap() == pattern(500_000)[450_000..]
+    );
+}
+
+#[tokio::test]
+async fn a_body_that_reqwest_has_decoded_is_never_joined_to_raw_bytes() {
+    // A gzip member with one stored block.
+    let header: &[u8] = &[0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 3, 1, 0x10, 0x27, 0xef, 0xd8];
+    let zipped = Bytes::from([header, &pattern(10_000), &[0; 8]].concat());
+    let server = serve(move |n, request| {
+        let step = crate::resume::ranged(
+            &zipped,
+            request.headers(),
+            if n == 0 { 5000 } else { usize::MAX },
+            |_| zipped.len(),
+        );
+        // A 206 may leave the coding out, and then reqwest does not decode it.
+        if n == 0 { step.header("content-encoding", "gzip") } else { step }
+            .header("etag", "\"1\"")
+            .run()
+    });
+    let client = ClientBuilder::new(plain()).with_init(ResumeLayer::default()).build();
+    let error = client.get(server.url).send().await.unwrap().bytes().await.unwrap_err();
+    assert!(chain(&error).contains("perhaps because they were decompressed"), "{}", chain(&error));
+}
+
+#[tokio::test]
+async fn the_plain_client_fails_over_and_is_throttled() {
+    let ((_port, dead), script) =
+        (closed_port(), mock([status(200).header("ratelimit", "a;r=0;t=9000")]));
+    let group = Endpoints::in_order([&dead, &script.serve().url]).unwrap();
+    let client = quick().endpoints(group).throttle().layer(plain());
+    let request = || plain().get(format!("{dead}p?q")).build().unwrap();
+    let response = client.execute(request()).await.unwrap();
+    assert!(
+        !response.url().as_str().starts_with(&dead) && response.url().as_str().ends_with("/p?q")
+    );
+    assert!(client.execute(request()).await.unwrap_err().retry_after() > Some(secs(8000)));
+}
+
+#[tokio::test]
+async fn with_reqwests_own_retry_off_each_attempt_is_one_stream() {
+    let streams = Log::new();
+    let log = streams.clone();
+    let server = accept(move |_, stream| {
+        let log = log.clone();
+        async move {
+            let mut connection = h2::server::handshake(stream).await.unwrap();
+            while let Some(Ok((_, mut respond))) = connection.accept().await {
+                log.push(());
+                respond.send_reset(h2::Reason::REFUSED_STREAM);
+            }
+        }
+    });
+    let client = reqwest::Client::builder()
+        .no_proxy()
+        .http2_prior_knowledge()
+        .retry(reqwest::retry::never())
+        .build()
+        .unwrap();
+    let error = quick()
+        .layer(client.clone())
+        .execute(client.get(server.url).build().unwrap())
+        .await
+        .unwrap_err();
+    assert_eq!((error.attempts(), streams.len()), (4, 4));
+}

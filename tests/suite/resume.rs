@@ -69,7 +69,8 @@ async fn cuts_stalls_and_short_parts_make_one_unbroken_body() {
 async fn a_reply_that_does_not_fit_ends_the_body_and_names_the_cause() {
     let tail = [data("456789")];
     for (reply, cause) in [
-        (file([data(FILE)]).header("etag", V1), "ignored the range"),
+        (file([data(FILE)]), "no ETag"),
+        (file([data(FILE)]).header("etag", V1).header("content-encoding", "br"), "content coding"),
         (file([data(FILE)]).header("etag", "\"v2\""), "file changed"),
         (bare_part("bytes 4-9/10", tail.clone()).header("etag", "\"v2\""), "file changed"),
         (bare_part("bytes 4-9/10", tail.clone()), "no ETag"),
@@ -85,7 +86,7 @@ async fn a_reply_that_does_not_fit_ends_the_body_and_names_the_cause() {
         (rest().header("content-length", "10"), "Content-Range"),
         (rest().header("content-range", "bytes 0-5/10"), "Content-Range"),
         (part("bytes 4-9/11", tail.clone()), "length changed"),
-        (part("bytes 3-8/10", tail.clone()), "another range"),
+        (part("bytes 0-3/10", [data("0123")]), "another range"),
         (part("bytes 5-9/10", tail.clone()), "another range"),
         (part("bytes 4-8/10", tail.clone()), "more bytes"),
         (part("bytes 4-9/10", [data("456789"), data("x")]), "more bytes"),
@@ -95,7 +96,6 @@ async fn a_reply_that_does_not_fit_ends_the_body_and_names_the_cause() {
         assert!(error.contains(cause) && server.sent() == 2, "{cause}: {error}");
     }
     for range in [
-        "bytes 4-9/*",
         "bytes */10",
         "bytes 4-3/10",
         "bytes 4-10/10",
@@ -114,18 +114,16 @@ async fn a_reply_that_does_not_fit_ends_the_body_and_names_the_cause() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn without_a_strong_validator_and_a_length_the_body_keeps_its_own_error() {
+async fn without_a_strong_validator_the_body_keeps_its_own_error() {
     let (broken, modified) = (|| file([data("0123"), CUT]), "Mon, 02 Mar 2026 12:00:00 GMT");
     let dated = |date| broken().header("last-modified", modified).header("date", date);
     let later = "Mon, 02 Mar 2026 12:00:01 GMT";
-    let unknown_length = status(200).header("etag", V1).body([data("0123"), CUT]);
     let marked = with(get(), RetryOptions::new().safe_to_repeat(false));
     let firsts = [
         broken(),
         dated(modified),
         dated(later).header("etag", "W/\"v1\""),
         cut().header("accept-ranges", "none"),
-        unknown_length,
     ];
     for (first, request) in
         firsts.map(|first| (first, get())).into_iter().chain([(cut(), post()), (cut(), marked)])
@@ -140,7 +138,7 @@ async fn without_a_strong_validator_and_a_length_the_body_keeps_its_own_error() 
         download(&mock([file([data("0123"), STALL])]), get())
             .await
             .unwrap_err()
-            .contains("nothing for 30s")
+            .contains("nothing for 120s")
     );
     assert!(
         download(&mock([file([data("0123")])]), get()).await.unwrap_err().contains("ended before")
@@ -176,47 +174,222 @@ async fn the_callers_own_range_is_respected() {
         "234567"
     );
     assert_eq!(server.headers("range"), ["bytes=2-7", "bytes=4-7"]);
-    assert!(
-        download(&mock([first, rest()]), with_header(get(), "range", "bytes=2-7"))
-            .await
-            .unwrap_err()
-            .contains("another range")
+    let generous = mock([first, rest()]);
+    assert_eq!(
+        download(&generous, with_header(get(), "range", "bytes=2-7")).await.unwrap(),
+        "234567"
     );
 }
 
 #[tokio::test(start_paused = true)]
-async fn three_tries_without_progress_end_it_and_progress_resets_the_count() {
+async fn every_reply_that_provably_holds_the_missing_bytes_is_taken() {
+    let zipped = |step: Step| step.header("content-encoding", "gzip");
+    let modified = |step: Step| {
+        step.header("last-modified", "Mon, 02 Mar 2026 12:00:00 GMT")
+            .header("date", "Mon, 02 Mar 2026 13:00:00 GMT")
+    };
+    for (first, reply) in [
+        (cut(), part("bytes 1-9/10", [data("12"), data("3456789")])),
+        (cut(), part("bytes 4-9/*", [data("456789")])),
+        (cut(), file([data(FILE)]).header("etag", V1)),
+        (cut(), status(200).header("etag", V1).body([data(FILE)])),
+        (zipped(cut()), rest()),
+        (modified(cut()), modified(bare_part("bytes 4-9/10", [data("456789")]))),
+    ] {
+        assert_eq!(download(&mock([first, reply]), get()).await.unwrap(), FILE);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_of_unknown_length_is_joined_only_where_the_bytes_match() {
+    let whole = pattern(300);
+    let first = || status(200).header("etag", V1).body([data(whole.slice(..100)), CUT]);
+    let tail = |total: &str| {
+        part(&format!("bytes 36-299/{total}"), [data(whole.slice(36..50)), data(whole.slice(50..))])
+    };
+    for (script, ranges) in [
+        (vec![tail("300")], vec!["", "bytes=36-"]),
+        (vec![tail("*"), status(416)], vec!["", "bytes=36-", "bytes=300-"]),
+        (vec![status(200).header("etag", V1).body([data(whole.clone())])], vec!["", "bytes=36-"]),
+    ] {
+        let server = mock([first()].into_iter().chain(script));
+        assert_eq!(download(&server, get()).await.unwrap(), whole);
+        assert_eq!(server.headers("range"), ranges);
+    }
+    for (reply, cause) in [
+        (part("bytes 36-299/300", [data(whole.slice(..264))]), "bytes differ"),
+        (part("bytes 36-59/60", [data(whole.slice(36..60))]), "length"),
+        (status(200).header("etag", V1).body([data(whole.slice(..90))]), "shorter"),
+        (status(416), "416"),
+    ] {
+        let error = download(&mock([first(), reply]), get()).await.unwrap_err();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_keeps_asking_until_its_patience_is_over_and_a_new_byte_renews_that() {
     let empty = part("bytes 4-9/10", [data(""), CUT]);
-    for failure in [reset(), status(503), empty, hang()] {
+    for (failure, below) in [reset(), status(503), empty, hang(), part("bytes 4-9/10", [STALL])]
+        .into_iter()
+        .flat_map(|step| [(step.clone(), 0), (step, 1)])
+    {
         let server = mock([cut(), failure]);
-        assert!(download(&server, get()).await.unwrap_err().contains("no progress in 3 tries"));
-        assert!(server.sent() == 4 && server.times()[3] > 0);
+        let error = match below {
+            0 => download(&server, get()).await.unwrap_err(),
+            _ => {
+                let response = ResumeLayer::default()
+                    .layer(steady().layer(server.clone()))
+                    .oneshot(get())
+                    .await;
+                response.unwrap().into_body().collect().await.unwrap_err().to_string()
+            }
+        };
+        assert!(error.contains("no new byte within its `patience`"), "{error}");
+        assert!(
+            (secs(115)..=secs(120)).contains(&server.elapsed()) && server.sent() < 70,
+            "{:?} {}",
+            server.elapsed(),
+            server.sent()
+        );
     }
     let byte = |n: usize| part(&format!("bytes {n}-9/10"), [data(&FILE[n..=n]), CUT]);
     let server =
         mock([cut()].into_iter().chain(
-            (4..10).flat_map(|n| [reset(), status(429).header("retry-after", "5"), byte(n)]),
+            (4..10).flat_map(|n| [reset(), status(429).header("retry-after", "50"), byte(n)]),
         ));
-    assert_eq!(download(&server, get()).await.unwrap(), FILE);
-    assert!((secs(30)..secs(35)).contains(&server.elapsed()));
+    let response =
+        ResumeLayer::default().layer(steady().layer(server.clone())).oneshot(get()).await;
+    assert_eq!(text(response.unwrap().into_body()).await, FILE);
+    assert!((secs(300)..secs(335)).contains(&server.elapsed()));
+
+    let response =
+        ResumeLayer::default().patience(secs(1)).layer(mock([cut(), reset()])).oneshot(get()).await;
+    let (body, started) = (response.unwrap().into_body(), Instant::now());
+    assert!(!Read::all(body).await.clean_end && started.elapsed() <= secs(1));
 }
 
 #[tokio::test(start_paused = true)]
-async fn it_neither_multiplies_nor_hurries_the_retries_below_it() {
-    let throttled = status(429).header("retry-after", "35");
-    for (layer, failure, sent, seconds) in [
-        (steady(), status(503), 4, 2),
-        (steady().return_last_response(), status(503), 4, 2),
-        (steady().retries(0), status(503), 3, 0),
-        (steady(), hang(), 4, 42),
-        (steady().retry_after(RetryAfter::Strict), throttled, 4, 105),
-        (steady().attempt_timeout(None).deadline(None), hang(), 3, 90),
+async fn a_server_that_gives_a_byte_at_a_time_is_not_hammered() {
+    let (requests, file) = (Log::new(), pattern(50_000));
+    let log = requests.clone();
+    let server = service_fn(move |request: Request<Body>| {
+        log.push(());
+        ranged(&file, request.headers(), 1, |_| 50_000).header("etag", V1).run()
+    });
+    let body = ResumeLayer::default().layer(server).oneshot(get()).await.unwrap().into_body();
+    tokio::time::timeout(secs(60), body.collect()).await.unwrap_err();
+    assert!((10..50).contains(&requests.len()), "{}", requests.len());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_request_for_the_rest_is_a_retry_of_the_layer_below() {
+    let (server, seen) = (mock([cut(), status(401), rest()]), Log::new());
+    let log = seen.clone();
+    let retry = steady()
+        .return_last_response()
+        .retry_if(|attempt| attempt.status() == Some(StatusCode::UNAUTHORIZED))
+        .on_give_up(|_, _| panic!("the download goes on"))
+        .prepare_retry(move |mut head, previous| {
+            head.headers
+                .append("signature", log.push((previous.number(), previous.to_string())).into());
+            async { Ok(head) }
+        });
+    let response = ResumeLayer::default().layer(retry.layer(server.clone())).oneshot(get()).await;
+    assert_eq!(text(response.unwrap().into_body()).await, FILE);
+    assert_eq!(server.headers("signature"), ["", "0", "1"]);
+    assert_eq!(
+        seen.take(),
+        [(1, "connection reset".to_owned()), (2, "401 Unauthorized".to_owned())]
+    );
+    assert_eq!(
+        server.seen.map(|seen| seen.head.extensions.get().copied())[2],
+        Some(ResendCount(2))
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn above_the_redirect_follower_it_gets_a_fresh_link() {
+    let link = |signature| status(302).header("location", &format!("http://cdn.test/{signature}"));
+    let server = mock([link("old"), cut(), link("new"), rest()]);
+    let client = ServiceBuilder::new()
+        .layer(ResumeLayer::default())
+        .layer(tower_http::follow_redirect::FollowRedirectLayer::new())
+        .layer(steady())
+        .service(server.clone());
+    assert_eq!(text(client.oneshot(get()).await.unwrap().into_body()).await, FILE);
+    assert_eq!(server.seen.map(|seen| seen.head.uri.path().to_owned()), ["/", "/old", "/", "/new"]);
+    assert_eq!(server.headers("range")[3], "bytes=4-9");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_that_only_paused_still_finishes_if_its_rest_cannot_be_had() {
+    let paused =
+        || file([data("0123"), Piece::Pause(secs(100)), data("456789")]).header("etag", V1);
+    for reply in [status(403), paused(), hang()] {
+        let server = mock([paused(), reply]);
+        assert_eq!(
+            (download(&server, get()).await.unwrap(), server.elapsed()),
+            (FILE.into(), secs(100))
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_with_no_room_for_a_range_is_an_error() {
+    let mut request = get();
+    while request
+        .headers_mut()
+        .try_insert(
+            http::HeaderName::try_from(format!("x-{}", rand::random::<u64>())).unwrap(),
+            0.into(),
+        )
+        .is_ok()
+    {}
+    assert!(download(&mock([cut(), rest()]), request).await.unwrap_err().contains("no room"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_goes_on_from_bytes_that_the_caller_holds_or_starts_over() {
+    let whole = || file([data(FILE)]).header("etag", "\"v2\"");
+    let first = mock([cut()]).oneshot(get()).await.unwrap();
+    let held = ResumeFrom::new(4, ResumeFrom::validator(first.headers()).unwrap());
+    for (script, code, expected) in [
+        (vec![rest()], 206, "456789"),
+        (
+            vec![part("bytes 2-5/10", [data("2345")]), part("bytes 6-9/10", [data("6789")])],
+            206,
+            "456789",
+        ),
+        (vec![whole()], 200, FILE),
+        (vec![status(416), whole()], 200, FILE),
+        (vec![rest().header("content-encoding", "gzip"), whole()], 200, FILE),
+        (
+            vec![bare_part("bytes 4-9/10", [data("xxxxxx")]).header("etag", "\"v2\""), whole()],
+            200,
+            FILE,
+        ),
     ] {
-        let server = mock([cut(), failure]);
-        let response =
-            ResumeLayer::default().layer(layer.layer(server.clone())).oneshot(get()).await;
-        response.unwrap().into_body().collect().await.unwrap_err();
-        assert_eq!((server.sent() - 1, server.elapsed().as_secs()), (sent, seconds));
+        let server = mock(script);
+        let response = ResumeLayer::default()
+            .layer(server.clone())
+            .oneshot(with(get(), held.clone()))
+            .await
+            .unwrap();
+        assert_eq!(
+            (response.status().as_u16(), &response.headers()["content-length"]),
+            (code, &expected.len().into())
+        );
+        assert_eq!(text(response.into_body()).await, expected);
+        assert_eq!(
+            (&server.headers("range")[0][..], &server.headers("if-range")[0][..]),
+            ("bytes=4-", V1)
+        );
+    }
+    for unusable in
+        [cut().header("content-encoding", "gzip"), status(200).header("etag", V1), file([])]
+    {
+        assert_eq!(ResumeFrom::validator(unusable.run().await.unwrap().headers()), None);
     }
 }
 
@@ -237,7 +410,7 @@ async fn time_that_the_caller_spends_not_reading_is_not_a_stall() {
 }
 
 /// Serves `Range` requests for `file`, cut after `most` bytes.
-fn ranged(
+pub fn ranged(
     file: &Bytes,
     headers: &HeaderMap,
     most: usize,

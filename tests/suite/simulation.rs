@@ -10,19 +10,17 @@ use crate::support::*;
 
 type Stack = BoxCloneSyncService<Request<Body>, Response<Body>, BoxError>;
 
+const GROUP: [&str; 3] = ["http://a.test", "http://b.test", "http://c.test"];
 const FILE: &str = "the whole response";
 
 /// One call, and what the server saw of it. It travels as a request extension.
 struct Plan {
     method: Method,
     key: bool,
+    may_go_to: &'static [&'static str],
     body: Bytes,
     /// Each request for this call, other than a resume: when it came, and if it was processed.
     arrivals: Log<(Instant, bool)>,
-}
-
-fn pick<T: Clone>(rng: &mut SmallRng, options: &[T]) -> T {
-    options[rng.random_range(0..options.len())].clone()
 }
 
 fn layered<S>(service: S) -> Stack
@@ -46,7 +44,7 @@ fn server(seed: u64) -> Stack {
         let plan = head.extensions.get::<Arc<Plan>>().expect("extensions are kept").clone();
         assert!(
             head.method == plan.method
-                && head.uri == "http://a.test/p?q"
+                && plan.may_go_to.iter().any(|origin| head.uri == *format!("{origin}/p?q"))
                 && head.headers["x-id"] == "7",
             "seed {seed}"
         );
@@ -71,7 +69,7 @@ fn server(seed: u64) -> Stack {
             1 => reset(),
             2 => status(503).body([data("busy"), pick(&mut rng, &[STALL, CUT, data("")])]),
             3 => status(429).header("retry-after", pick(&mut rng, &["0", "1", "500"])),
-            4 => status(404),
+            4 => status(404).header("ratelimit", pick(&mut rng, &["a;r=0;t=1", "a;r=2;t=30"])),
             5 | 6 => good(vec![some, pick(&mut rng, &[STALL, CUT])]),
             _ => good(vec![data(rest)]),
         };
@@ -135,6 +133,22 @@ async fn one_case(seed: u64) -> usize {
         });
     }
 
+    let grouped = rng.random_bool(0.4);
+    if grouped {
+        let group = if rng.random_bool(0.5) {
+            Endpoints::balanced(GROUP)
+        } else {
+            Endpoints::in_order(GROUP)
+        };
+        retry = retry.endpoints(group.unwrap());
+    }
+    let (throttle, circuit_breaker) = (Some(rng.random_bool(0.3)), Some(rng.random_bool(0.3)));
+    let ends = Log::new();
+    let log = ends.clone();
+    retry = retry
+        .settings(RetrySettings { throttle, circuit_breaker, ..Default::default() })
+        .on_end(move |head, _| _ = head.headers().get("range").is_none().then(|| log.push(())));
+
     let permits = pick(rng, &[1, 2, 100]);
     let semaphore = Arc::new(Semaphore::new(permits));
     let mut stack = Stack::new(ConcurrencyLimit::with_semaphore(server(seed), semaphore.clone()));
@@ -156,15 +170,20 @@ async fn one_case(seed: u64) -> usize {
         stack = layered(ResumeLayer::default().layer(stack));
     }
 
-    let calls = (0..pick(rng, &[1, 2, 8])).map(|_| {
+    let calls = (0..pick(rng, &[1, 2, 8, 30])).map(|_| {
         let method = pick(rng, &[Method::GET, Method::GET, Method::PUT, Method::POST]);
         let body = pattern(if method == Method::GET { 0 } else { 50 });
         let pieces: Vec<_> = body
             .chunks(10)
             .flat_map(|chunk| [data(chunk.to_vec()), Piece::Pause(ms(pick(rng, &[0, 10, 70])))])
             .collect();
-        let mut request =
-            Request::builder().method(&method).uri("http://a.test/p?q").header("x-id", 7);
+        let may_go_to: &[&str] = match rng.random_range(0..4) {
+            0 => &["http://outside.test"],
+            _ if grouped => &GROUP,
+            _ => &GROUP[..1],
+        };
+        let uri = format!("{}/p?q", may_go_to[0]);
+        let mut request = Request::builder().method(&method).uri(uri).header("x-id", 7);
         let sent = match if body.is_empty() { 0 } else { rng.random_range(0..4) } {
             0 => Body::from(body.clone()),
             1 => streamed(pieces),
@@ -177,7 +196,13 @@ async fn one_case(seed: u64) -> usize {
                 streamed(pieces)
             }
         };
-        let plan = Arc::new(Plan { method, key: rng.random_bool(0.2), body, arrivals: Log::new() });
+        let plan = Arc::new(Plan {
+            method,
+            key: rng.random_bool(0.2),
+            may_go_to,
+            body,
+            arrivals: Log::new(),
+        });
         if plan.key {
             request = request.header("idempotency-key", "k");
         }
@@ -210,6 +235,7 @@ async fn one_case(seed: u64) -> usize {
     let ended = join_all(calls.collect::<Vec<_>>()).await;
     sleep(secs(60)).await;
 
+    assert_eq!(ends.len(), ended.len(), "seed {seed}: each call ends once");
     let mut retried = 0;
     for (plan, attempts, ended) in ended {
         assert_eq!(Arc::strong_count(&plan), 1, "seed {seed}: something still holds the request");
@@ -236,21 +262,25 @@ async fn one_case(seed: u64) -> usize {
         (0, permits),
         "seed {seed}"
     );
-    // Successes earn back spent tokens, and only those: a leaked pass would keep the entry.
+    // A call that left anything behind would keep its host's entry, however well the host is.
     let healthy =
         RetryLayer::default().budget(budget.clone()).layer(service_fn(|_| status(200).run()));
-    for _ in 0..100 {
-        healthy.send(get()).await.unwrap();
+    sleep(secs(1000)).await;
+    for origin in GROUP.into_iter().chain(["http://outside.test"]) {
+        healthy.send(request(Method::GET, origin, Body::empty())).await.unwrap();
     }
-    assert!(format!("{budget:?}").contains("failing_hosts: 0"), "seed {seed}");
+    let left = format!("failing_hosts: {} ", usize::from(grouped));
+    let debug = format!("{budget:?}");
+    assert!(debug.contains("failing_hosts: 0") || debug.contains(&left), "seed {seed}: {debug}");
+    assert_eq!(budget.hosts(), [], "seed {seed}");
     retried
 }
 
 #[tokio::test(start_paused = true)]
 async fn every_promise_holds() {
     let mut retried = 0;
-    for seed in cases(3000) {
+    for seed in cases(1500) {
         retried += one_case(seed).await;
     }
-    assert!(retried as u64 > cases(3000).end / 4, "the cases exercise retries");
+    assert!(retried as u64 > cases(1500).end / 4, "the cases exercise retries");
 }

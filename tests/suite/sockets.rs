@@ -64,8 +64,8 @@ async fn a_request_that_the_client_rejects_is_tried_once() {
     let at = |scheme| server.url.replace("http", scheme);
     for (uri, version, cause) in [
         ("/relative".to_owned(), http::Version::HTTP_11, "AbsoluteUriRequired"),
-        (at("ftp"), http::Version::HTTP_11, "scheme is not http"),
-        (at("https"), http::Version::HTTP_11, "scheme is not http"),
+        (at("ftp"), http::Version::HTTP_11, "does not support the URL's scheme"),
+        (at("https"), http::Version::HTTP_11, "does not support the URL's scheme"),
         (at("http"), http::Version::HTTP_2, "UnsupportedVersion"),
         (at("http"), http::Version::HTTP_3, "UnsupportedVersion"),
     ] {
@@ -96,9 +96,9 @@ async fn a_discarded_response_is_drained_so_that_its_connection_is_reused() {
     assert_eq!(server.connections(), 1);
 }
 
-#[tokio::test]
-async fn an_upgrade_works_after_a_retry_through_every_layer() {
-    let server = serve(async |n, request| {
+/// Fails its first request. Then it upgrades, and answers a byte with the next.
+pub fn plus_one() -> Server {
+    serve(async |n, request| {
         if n == 0 {
             return status(503).run().await;
         }
@@ -108,7 +108,12 @@ async fn an_upgrade_works_after_a_retry_through_every_layer() {
             io.write_u8(byte + 1).await.unwrap();
         });
         status(101).header("upgrade", "plus-one").after(ms(20)).run().await
-    });
+    })
+}
+
+#[tokio::test]
+async fn an_upgrade_works_after_a_retry_through_every_layer() {
+    let server = plus_one();
     let hedge = HedgeLayer::default().fixed_delay(Duration::ZERO);
     let client = ServiceBuilder::new()
         .layer(quick())
@@ -166,11 +171,11 @@ async fn a_cut_tls_handshake_is_retried_and_a_bad_certificate_is_not() {
     let error = send(None, "https").await.unwrap_err();
     assert_eq!(
         error.to_string(),
-        "gave up after 1 attempt: invalid peer certificate: UnknownIssuer"
+        "gave up after 1 attempt: the server's certificate has an unknown issuer"
     );
     assert_eq!(
         send(None, "ftp").await.unwrap_err().to_string(),
-        "gave up after 1 attempt: unsupported scheme"
+        "gave up after 1 attempt: the client does not support the URL's scheme"
     );
 }
 
@@ -286,6 +291,162 @@ async fn a_custom_connectors_error_is_not_printed() {
         .send(get())
         .await
         .unwrap_err();
-    assert_eq!(error.to_string(), "gave up after 4 attempts: client error (Connect)");
+    assert_eq!(
+        error.to_string(),
+        "gave up after 4 attempts: could not connect: the connector failed"
+    );
     assert!(chain(&error).ends_with("secret@p refused"));
+}
+
+/// The message of a GET whose connector fails with `error`.
+async fn connecting(error: fn() -> BoxError) -> String {
+    let connector = service_fn(move |_| std::future::ready(Err::<Pipe, _>(error())));
+    let client = quick().layer(Client::builder(TokioExecutor::new()).build(connector));
+    client.send(get()).await.unwrap_err().to_string()
+}
+
+#[tokio::test]
+async fn tls_and_proxy_failures_are_named_in_our_own_words() {
+    fn invalid(error: impl Into<BoxError>) -> BoxError {
+        io::Error::new(io::ErrorKind::InvalidData, error).into()
+    }
+    let cases: [(fn() -> BoxError, _); 7] = [
+        (
+            || invalid("me:secret"),
+            "4 attempts: could not connect: the peer's bytes could not be decoded",
+        ),
+        (|| invalid(rustls::Error::DecryptError), "4 attempts: a TLS record was damaged"),
+        (
+            || invalid(rustls::Error::AlertReceived(rustls::AlertDescription::BadRecordMac)),
+            "4 attempts: a TLS record was damaged",
+        ),
+        (
+            || invalid(rustls::Error::AlertReceived(rustls::AlertDescription::InternalError)),
+            "4 attempts: the server sent a TLS alert",
+        ),
+        (
+            || invalid(rustls::Error::InvalidCertificate(rustls::CertificateError::Expired)),
+            "1 attempt: the server's certificate has expired",
+        ),
+        // OpenSSL's wording.
+        (
+            || "SSL routines:ssl3_read_bytes:tlsv1 alert unknown ca".into(),
+            "1 attempt: the server rejected the client's certificate",
+        ),
+        (
+            || "SSL routines:ssl3_get_record:wrong version number".into(),
+            "1 attempt: the server does not speak TLS",
+        ),
+    ];
+    for (error, message) in cases {
+        assert_eq!(connecting(error).await, format!("gave up after {message}"));
+    }
+}
+
+#[tokio::test]
+async fn a_proxy_that_rejects_the_password_is_asked_once() {
+    use hyper_util::client::legacy::connect::{HttpConnector, proxy};
+    let tunnel = accept(async |_, mut stream| {
+        read_until(&mut stream, "\r\n\r\n").await;
+        stream.write_all(b"HTTP/1.1 407 No\r\n\r\n").await.unwrap();
+    });
+    let socks = accept(async |_, mut stream| {
+        for answer in [[5, 2], [1, 1]] {
+            _ = stream.read(&mut [0; 64]).await;
+            stream.write_all(&answer).await.unwrap();
+        }
+    });
+    let builder = Client::builder(TokioExecutor::new());
+    let by_tunnel =
+        builder.build(proxy::Tunnel::new(tunnel.url.parse().unwrap(), HttpConnector::new()));
+    let by_socks = proxy::SocksV5::new(socks.url.parse().unwrap(), HttpConnector::new())
+        .with_auth("me".into(), "secret".into());
+    for error in [
+        quick().layer(by_tunnel).send(tunnel.get()).await.unwrap_err(),
+        quick().layer(builder.build(by_socks)).send(socks.get()).await.unwrap_err(),
+    ] {
+        assert_eq!(
+            error.to_string(),
+            "gave up after 1 attempt: the proxy rejected the credentials"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_server_that_rejects_the_clients_certificate_is_asked_once() {
+    #[allow(deprecated, reason = "ring builds much faster than aws-lc")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let [ours, stranger] = ["127.0.0.1", "stranger"].map(|name| {
+        let mut params = rcgen::CertificateParams::new([name.to_owned()]).unwrap();
+        params.distinguished_name.push(rcgen::DnType::CommonName, name);
+        let key = rcgen::KeyPair::generate().unwrap();
+        (vec![params.self_signed(&key).unwrap().der().clone()], key.serialize_der())
+    });
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add_parsable_certificates(ours.0.clone());
+    let verifier = rustls::server::WebPkiClientVerifier::builder_with_provider(
+        roots.clone().into(),
+        provider.clone(),
+    );
+    let config = rustls::ServerConfig::builder_with_provider(provider.clone())
+        .with_safe_default_protocol_versions()
+        .unwrap();
+    let config = config
+        .with_client_cert_verifier(verifier.build().unwrap())
+        .with_single_cert(ours.0, ours.1.try_into().unwrap());
+    let acceptor = TlsAcceptor::from(Arc::new(config.unwrap()));
+    let server = accept(move |_, stream| {
+        let accepting = acceptor.accept(stream).into_fallible();
+        // Reading on keeps a reset from overtaking the alert.
+        async { _ = accepting.await.unwrap_err().1.read_to_end(&mut Vec::new()).await }
+    });
+    for (version, with_certificate) in [&rustls::version::TLS12, &rustls::version::TLS13]
+        .into_iter()
+        .flat_map(|v| [(v, false), (v, true)])
+    {
+        let config = rustls::ClientConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(&[version])
+            .unwrap();
+        let config = config.with_root_certificates(roots.clone());
+        let config = match with_certificate {
+            true => config
+                .with_client_auth_cert(stranger.0.clone(), stranger.1.clone().try_into().unwrap())
+                .unwrap(),
+            false => config.with_no_client_auth(),
+        };
+        let connector = hyper_rustls::HttpsConnectorBuilder::new()
+            .with_tls_config(config)
+            .https_only()
+            .enable_http1()
+            .build();
+        let client = quick().layer(Client::builder(TokioExecutor::new()).build(connector));
+        let error = client
+            .send(request(Method::GET, &server.url.replace("http", "https"), Body::empty()))
+            .await
+            .unwrap_err();
+        assert_eq!(
+            error.to_string(),
+            "gave up after 1 attempt: the server rejected the client's certificate"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_get_whose_connection_task_is_gone_is_retried() {
+    let server = mock([hang(), status(200)]);
+    let address: std::net::SocketAddr =
+        server.serve().url[7..].trim_end_matches('/').parse().unwrap();
+    let one_connection_each = service_fn(async |request: Request<Body>| {
+        let stream = hyper_util::rt::TokioIo::new(tokio::net::TcpStream::connect(address).await?);
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
+        let (task, response, is_first) =
+            (tokio::spawn(connection), sender.send_request(request), server.sent() == 0);
+        if is_first {
+            eventually("the request arrives", || server.sent() == 1).await;
+            task.abort();
+        }
+        Ok::<_, BoxError>(response.await?)
+    });
+    let response = quick().layer(one_connection_each).send(get()).await.unwrap();
+    assert_eq!(stats(&response).history()[0].error(), Some("dispatch task is gone"));
 }

@@ -10,12 +10,62 @@ async fn a_hung_attempt_is_dropped_and_the_next_gets_a_whole_timeout() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_defaults_are_four_attempts_of_ten_seconds() {
+async fn a_hung_get_is_cut_after_10_20_and_40_seconds_and_ends_after_120_more() {
     let server = mock([hang()]);
     let error = server.via(steady(), get()).await.unwrap_err();
-    assert_eq!(server.times(), [0, 10_300, 20_900, 32_100]);
-    assert_eq!(error.to_string(), "gave up after 4 attempts: timed out after 10s");
+    assert_eq!((server.times(), server.elapsed()), (vec![0, 10_300, 30_900, 72_100], ms(192_100)));
+    assert_eq!(
+        error.to_string(),
+        "gave up after 4 attempts: timed out after 120s without progress (the default; see `deadline`)"
+    );
+    assert_eq!(
+        error.stats().history()[1].to_string(),
+        "timed out after 20s without progress (the default; see `attempt_timeout`)"
+    );
     assert!(error.is_timeout() && error.source().unwrap().is::<tower::timeout::error::Elapsed>());
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attempt_that_no_retry_can_follow_runs_on() {
+    let once = || with(get(), RetryOptions::new().safe_to_repeat(false));
+    let too_long = || put(streamed([data("ab"), data("cd")]));
+    for (layer, request, seconds) in [
+        (steady(), post(), 600),
+        (steady().unsafe_methods(UnsafeMethods::Always), post(), 600),
+        (steady(), once(), 120),
+        (steady().retries(0).deadline(None), get(), 120),
+        (steady().replay_limit(3), too_long(), 120),
+        (steady().retry_if(|attempt| !attempt.is_timeout()), get(), 120),
+        (steady().deadline(secs(19)), get(), 19),
+        (steady().deadline(secs(3600)), post(), 3600),
+    ] {
+        let server = mock([hang()]);
+        let error = server.via(layer, request).await.unwrap_err();
+        assert_eq!((server.sent(), server.elapsed(), error.is_timeout()), (1, secs(seconds), true));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_in_memory_gets_a_second_for_each_32_kib() {
+    let server = mock([hang()]);
+    server.via(steady().retries(1), put(Full::new(pattern(100 << 15)))).await.unwrap_err();
+    assert_eq!((server.times(), server.elapsed()), (vec![0, 110_300], ms(330_300)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_crowd_of_long_polls_is_mostly_left_to_finish() {
+    let server = mock([status(200).after(secs(30))]);
+    let client = steady().layer(server.clone());
+    let results = futures_util::future::join_all((0..100).map(|_| client.send(get()))).await;
+    assert!(results.iter().all(Result::is_ok) && server.sent() < 130, "{}", server.sent());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_clock_starts_at_the_first_poll() {
+    let mut client = steady().deadline(secs(2)).layer(mock([status(200).after(secs(1))]));
+    let future = tower::Service::call(&mut client, get());
+    sleep(secs(11)).await;
+    future.await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]
@@ -26,7 +76,7 @@ async fn the_deadline_cuts_an_attempt_short() {
         (server.elapsed(), error.reason(), error.is_timeout()),
         (secs(2), StopReason::Deadline, true)
     );
-    assert_eq!(error.stats().history()[1].error(), Some("timed out after 2s"));
+    assert_eq!(error.stats().history()[1].error(), Some("timed out after 2s (set by `deadline`)"));
     assert_eq!(error.status(), Some(StatusCode::SERVICE_UNAVAILABLE));
 }
 
@@ -110,7 +160,8 @@ async fn an_inner_future_that_spends_the_coop_budget_still_times_out() {
         }
         Ok(Response::default())
     });
-    let call = tokio::spawn(steady().retries(0).layer(greedy).send(get()));
+    let call =
+        tokio::spawn(steady().retries(0).attempt_timeout(secs(10)).layer(greedy).send(get()));
     tokio::task::yield_now().await;
     tokio::time::advance(secs(11)).await;
     assert!(call.await.unwrap().unwrap_err().is_timeout());

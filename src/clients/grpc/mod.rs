@@ -12,23 +12,19 @@ use std::{
 };
 
 use http::{HeaderName, Request, Response};
-use tokio::time::Instant;
-use tonic::{Code, Status, TimeoutExpired, body::Body};
+use tonic::{Code, Status, body::Body};
 use tower::{BoxError, Service, timeout::error::Elapsed};
 
 use self::policy::Codes;
+use super::tower::{Retry, not_ready};
 use crate::{
-    call::config::Config,
-    call::driver::Driver,
-    call::transport::Transport,
-    clients::tower::{Retry, open},
+    call::{Client, Config, Driver, Limits, ResendCount, Setup, Transport},
     error::RetryError,
     layer::RetryLayer,
-    policy::backoff::RetryAfter,
-    policy::cause,
-    policy::{Policy, UnsafeMethods},
-    settings::RetryOptions,
+    policy::Policy,
+    settings::{RetryAfter, RetryOptions, UnsafeMethods},
     stats::StopReason,
+    time::Time,
 };
 
 const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
@@ -47,10 +43,13 @@ impl RetryLayer<Grpc> {
     /// [`idempotent`](Self::idempotent) ones. As in gRPC itself there are no timeouts by default,
     /// and a call's own `grpc-timeout` is its deadline. See the [guide](crate::guide::integrations).
     pub fn grpc() -> Self {
-        let policy = Grpc { codes: Codes(vec![Code::Unavailable]), idempotent: Vec::new() };
+        let policy = Grpc {
+            codes: Codes { retried: vec![Code::Unavailable], unprocessed: Vec::new() },
+            idempotent: Vec::new(),
+        };
         let mut config = Config::default();
-        config.backoff.pushback = true;
-        Self { config, policy: Arc::new(policy) }
+        config.settings.pushback = true;
+        Self { setup: Setup { config, policy: Arc::new(policy) } }
             .attempt_timeout(None)
             .deadline(None)
             .retry_after(RetryAfter::Strict)
@@ -61,13 +60,22 @@ impl RetryLayer<Grpc> {
     /// Names a service (`"shop.Catalog"`) or a method (`"shop.Orders/Get"`) that is safe to repeat.
     /// Call it once for each.
     pub fn idempotent(mut self, name: &str) -> Self {
-        Arc::make_mut(&mut self.policy).idempotent.push(name.trim().trim_matches('/').to_owned());
+        Arc::make_mut(&mut self.setup.policy)
+            .idempotent
+            .push(name.trim().trim_matches('/').to_owned());
         self
     }
 
     /// The codes on which an idempotent call is retried. The default is `UNAVAILABLE`.
     pub fn retry_codes(mut self, codes: impl IntoIterator<Item = Code>) -> Self {
-        Arc::make_mut(&mut self.policy).codes = Codes(codes.into_iter().collect());
+        Arc::make_mut(&mut self.setup.policy).codes.retried = codes.into_iter().collect();
+        self
+    }
+
+    /// The codes with which your server turns a call away before acting on it, such as
+    /// `UNAUTHENTICATED`. Any call is retried on them, idempotent or not. By default there are none.
+    pub fn unprocessed_codes(mut self, codes: impl IntoIterator<Item = Code>) -> Self {
+        Arc::make_mut(&mut self.setup.policy).codes.unprocessed = codes.into_iter().collect();
         self
     }
 }
@@ -98,38 +106,57 @@ where
     type Future = Pin<Box<dyn Future<Output = Result<Response<R>, Status>> + Send>>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Status>> {
-        self.inner.poll_ready(cx).map_err(|error| into_status(RetryError::not_ready(error.into())))
+        self.inner.poll_ready(cx).map_err(|error| into_status(not_ready(error)))
     }
 
     fn call(&mut self, mut request: Request<Body>) -> Self::Future {
-        let (config, grpc) = (&self.shared.config, &*self.shared.policy);
-
+        let (settings, grpc) = (&self.setup.config.settings, &*self.setup.policy);
         let timeout = request.headers().get(TIMEOUT).and_then(timeout::parse);
         let mut options = RetryOptions::of(request.extensions());
-        options.deadline = options.deadline.or(config.deadline).into_iter().chain(timeout).min();
+        options.deadline = options.deadline.or(settings.deadline).into_iter().chain(timeout).min();
         options.safe_to_repeat =
             options.safe_to_repeat.or(grpc.is_idempotent(request.uri().path()).then_some(true));
-        let (call, body) = open(config, &grpc.codes, &options, &mut request);
+        let limits = Limits::new(Client::Opaque, settings, &options, &mut request);
+
+        let deadline = options.deadline.filter(|&deadline| deadline != Duration::MAX);
         let channel = Channel {
             retry: self.clone(),
-            timeout: timeout.map(|t| (Instant::now(), t)),
-            retries: 0,
+            deadline: deadline.map_or(Time::Never, |d| Time::now() + d),
         };
-        let driver = Driver::start(channel, call, body, |_| self.inner.call(request));
+        let driver = Driver::open(
+            channel,
+            limits,
+            request,
+            |_| Poll::Ready(Ok(())),
+            |_, mut request| {
+                if deadline != timeout {
+                    tell_time_left(&mut request, deadline);
+                }
+                self.inner.call(request)
+            },
+        );
+        if driver.is_held_back() {
+            // What this instance has reserved may be what the clone will need.
+            self.inner = self.inner.clone();
+        }
         Box::pin(futures_util::TryFutureExt::map_err(driver, into_status))
+    }
+}
+
+fn tell_time_left(request: &mut Request<Body>, left: Option<Duration>) {
+    if let Some(left) = left.and_then(timeout::format) {
+        _ = request.headers_mut().try_insert(TIMEOUT, left);
     }
 }
 
 struct Channel<S> {
     retry: Retry<S, Grpc>,
-    /// When the call began, and its `grpc-timeout` then.
-    timeout: Option<(Instant, Duration)>,
-    retries: u32,
+    deadline: Time,
 }
 
 impl<S> Channel<S> {
     fn time_left(&self) -> Option<Duration> {
-        self.timeout.map(|(started, timeout)| timeout.saturating_sub(started.elapsed()))
+        (self.deadline != Time::Never).then(|| self.deadline - Time::now())
     }
 }
 
@@ -143,11 +170,11 @@ where
     type Reply = Response<R>;
 
     fn config(&self) -> &Config {
-        &self.retry.shared.config
+        &self.retry.setup.config
     }
 
     fn policy(&self) -> &impl Policy {
-        &self.retry.shared.policy.codes
+        &self.retry.setup.policy.codes
     }
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
@@ -155,11 +182,10 @@ where
     }
 
     fn send(&mut self, mut request: Request<Body>) -> S::Future {
-        self.retries += 1;
-        request.headers_mut().insert("grpc-previous-rpc-attempts", self.retries.into());
-        if let Some(left) = self.time_left().and_then(timeout::format) {
-            request.headers_mut().insert(TIMEOUT, left);
+        if let Some(&ResendCount(earlier)) = request.extensions().get() {
+            _ = request.headers_mut().try_insert("grpc-previous-rpc-attempts", earlier.into());
         }
+        tell_time_left(&mut request, self.time_left());
         self.retry.inner.call(request)
     }
 
@@ -176,18 +202,12 @@ where
 }
 
 fn into_status(error: RetryError) -> Status {
-    let timer =
-        cause::chain(&error).any(|link| link.is::<Elapsed>() || link.is::<TimeoutExpired>());
-    let code = if timer || error.is_timeout() && error.reason() == StopReason::Deadline {
-        Code::DeadlineExceeded
-    } else if error
-        .source()
-        .is_some_and(|source| source.is::<Status>() || cause::is_stream_reset(source))
-    {
-        // tonic finds these in the chain, and knows their codes.
-        return Status::from_error(error.into());
-    } else {
-        Code::Unavailable
+    let code = match error.source() {
+        _ if error.is_timeout() && error.reason() == StopReason::Deadline => Code::DeadlineExceeded,
+        // tonic finds it in the chain, with its message and details.
+        Some(source) if source.is::<Status>() => return Status::from_error(error.into()),
+        _ if error.reason() == StopReason::RateLimited => Code::ResourceExhausted,
+        source => source.map_or(Code::Unavailable, policy::code_of_error),
     };
     let mut status = Status::new(code, error.to_string());
     status.set_source(Arc::new(error));

@@ -95,7 +95,7 @@ impl Read {
             let frame =
                 if body.is_end_stream() { None } else { body.frame().await.map(Result::ok) };
             match frame.map(|frame| frame.map(Frame::into_data)) {
-                Some(Some(Ok(data))) => self.bytes.extend(data),
+                Some(Some(Ok(data))) => self.bytes.extend_from_slice(&data),
                 Some(Some(Err(frame))) => self.trailers = frame.into_trailers().ok(),
                 end => return self.clean_end = end.is_none(),
             }

@@ -3,6 +3,7 @@
 mod body;
 mod mock;
 mod net;
+mod pipes;
 
 pub use std::{
     error::Error,
@@ -24,7 +25,7 @@ pub use tokio::time::{Instant, sleep};
 pub use tower::{BoxError, Layer, ServiceBuilder, ServiceExt, service_fn};
 pub use tower_http_retry::*;
 
-pub use self::{body::*, mock::*, net::*};
+pub use self::{body::*, mock::*, net::*, pipes::*};
 
 pub const fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
@@ -89,7 +90,15 @@ pub fn chain(error: &(dyn Error + 'static)) -> String {
 
 /// Bytes in which a misplaced run shows.
 pub fn pattern(len: usize) -> Bytes {
-    (0..len).map(|n| (n % 251) as u8 ^ (n / 251) as u8).collect()
+    static PATTERN: std::sync::LazyLock<Bytes> = std::sync::LazyLock::new(|| {
+        let period: Vec<u8> = (0..251 * 256).map(|n| (n % 251) as u8 ^ (n / 251) as u8).collect();
+        period.repeat(300).into()
+    });
+    PATTERN.slice(..len)
+}
+
+pub fn pick<T: Clone>(rng: &mut SmallRng, options: &[T]) -> T {
+    options[rng.random_range(0..options.len())].clone()
 }
 
 /// How many cases a property test runs: `CASES` from the environment, or `default`.

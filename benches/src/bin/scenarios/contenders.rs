@@ -7,203 +7,207 @@ use std::{
 
 use backon::Retryable;
 use benches::{ms, secs};
-use http::{Request, Response};
-use rand::{RngExt, SeedableRng, rngs::SmallRng};
+use seatbelt::{RecoveryInfo, ResilienceContext};
 use tower::{
-    BoxError, Layer, Service, ServiceExt,
-    retry::budget::{Budget as _, TpsBudget},
-    service_fn,
+    BoxError, Layer, Service, ServiceBuilder, ServiceExt, retry::Retry, service_fn,
     timeout::Timeout,
-    util::BoxCloneSyncService,
 };
 use tower_http_retry::{Budget, RetryLayer};
+use tower_resilience_adaptive::{AdaptiveLimiterLayer, Aimd};
+use tower_resilience_circuitbreaker::CircuitBreakerLayer;
 use tower_resilience_retry::{FnInterval, RetryBudgetBuilder};
 
-pub type Req = Request<String>;
-pub type Res = Response<String>;
-pub type Client = BoxCloneSyncService<Req, Res, BoxError>;
+use crate::{
+    plain::{Plain, Throttle, backoff, hint},
+    world::{Client, Dice, Req, Res},
+};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Contender {
     Ours,
     OursWithoutPasses,
+    Throttled,
+    WithBreaker,
     NoRetries,
     Tower,
     TowerTps,
     TowerGrpcThrottle,
-    Resilience,
     ResilienceBucket,
     ResilienceAimd,
     Backon,
+    // These read the system's clock, so they run in real time.
+    Seatbelt,
+    SeatbeltBreaker,
+    ResilienceBreaker,
+    ResilienceAdaptive,
+    AwsAdaptive,
 }
 
 use Contender::*;
 
-pub const ALL: [Contender; 10] = [
-    Ours,
-    OursWithoutPasses,
-    NoRetries,
-    Tower,
-    TowerTps,
-    TowerGrpcThrottle,
-    Resilience,
-    ResilienceBucket,
-    ResilienceAimd,
-    Backon,
-];
-
-/// Seeded randomness that tasks share.
-#[derive(Clone)]
-pub struct Dice(Arc<Mutex<SmallRng>>);
-
-impl Dice {
-    pub fn new(seed: u64) -> Self {
-        Self(Arc::new(Mutex::new(SmallRng::seed_from_u64(seed))))
-    }
-
-    pub fn roll<T>(&self, roll: impl FnOnce(&mut SmallRng) -> T) -> T {
-        roll(&mut self.0.lock().unwrap())
-    }
-
-    fn backoff(&self, retry: usize) -> Duration {
-        self.roll(|rng| rng.random_range(Duration::ZERO..=ms(300 << retry)))
-    }
-
-    fn hint(&self, response: &Res) -> Option<Duration> {
-        let hint = secs(response.headers().get("retry-after")?.to_str().ok()?.parse().ok()?);
-        Some(self.roll(|rng| rng.random_range(hint..=hint + hint / 10)))
-    }
-}
-
 impl Contender {
     pub fn name(self) -> &'static str {
         match self {
-            Ours => "tower-http-retry",
-            OursWithoutPasses => "with `passes(0)`",
+            Ours => "Default",
+            OursWithoutPasses => "`passes(0)`",
+            Throttled => "`throttle()`",
+            WithBreaker => "`circuit_breaker()`",
             NoRetries => "No retries",
-            Tower => "tower",
+            Tower => "Plain",
             TowerTps => "tower + TpsBudget",
             TowerGrpcThrottle => "tower + gRPC throttle",
-            Resilience => "tower-resilience",
             ResilienceBucket => "tower-resilience + bucket",
             ResilienceAimd => "tower-resilience + AIMD",
             Backon => "backon",
+            Seatbelt => "seatbelt retry",
+            SeatbeltBreaker => "seatbelt retry + breaker",
+            ResilienceBreaker => "tower-resilience breaker",
+            ResilienceAdaptive => "tower-resilience adaptive",
+            AwsAdaptive => "AWS SDK adaptive",
         }
     }
 
-    pub fn wrap(self, server: Client, timeout: Duration, seed: u64) -> Client {
-        let (dice, timed) = (Dice::new(seed), Timeout::new(server.clone(), timeout));
+    /// Makes clients with no attempt timeout but the library's own default.
+    pub fn untimed(self) -> impl Fn(Client, u64) -> Client {
+        move |server, seed| self.wrap(server, None, seed)
+    }
+
+    pub fn timed(self, timeout: Duration) -> impl Fn(Client, u64) -> Client {
+        move |server, seed| self.wrap(server, Some(timeout), seed)
+    }
+
+    fn wrap(self, server: Client, timeout: Option<Duration>, seed: u64) -> Client {
+        let timed = timeout
+            .map_or(server.clone(), |timeout| Client::new(Timeout::new(server.clone(), timeout)));
         let ours = |layer: RetryLayer| {
-            Client::new(
-                layer.attempt_timeout(timeout).jitter_seed(seed).layer(server).map_err(Into::into),
-            )
+            let layer = timeout.into_iter().fold(layer, RetryLayer::attempt_timeout);
+            Client::new(layer.jitter_seed(seed).layer(server).map_err(Into::into))
         };
-        let tower = |throttle| {
-            Client::new(tower::retry::Retry::new(
-                TowerPolicy { retries: 0, dice: dice.clone(), throttle },
-                timed.clone(),
-            ))
-        };
+        let plain =
+            |throttle, inner: Client| Client::new(Retry::new(Plain::new(seed, throttle), inner));
         match self {
             Ours => ours(RetryLayer::default()),
             OursWithoutPasses => ours(RetryLayer::default().budget(Budget::default().passes(0))),
-            NoRetries => Client::new(timed),
-            Tower => tower(Throttle::None),
-            TowerTps => tower(Throttle::Tps(Arc::default())),
-            TowerGrpcThrottle => tower(Throttle::Grpc(Arc::new(Mutex::new(10.0)))),
-            Resilience | ResilienceBucket | ResilienceAimd => {
-                // Its backoff cannot see the response, so it cannot honour Retry-After.
-                let mut layer = tower_resilience_retry::RetryLayer::<Req, Res, BoxError>::builder()
-                    .max_attempts(4)
-                    .backoff(FnInterval::new(move |retry| dice.backoff(retry)))
-                    .retry_on_response(|response| !response.status().is_success());
-                if let ResilienceAimd = self {
-                    layer = layer.budget(RetryBudgetBuilder::new().aimd().build().unwrap());
-                } else if let ResilienceBucket = self {
-                    // Its refill reads the system clock, so its default of 10 a second is fed in from here.
-                    let bucket = RetryBudgetBuilder::new()
-                        .token_bucket()
-                        .tokens_per_second(0.0)
-                        .build()
-                        .unwrap();
-                    layer = layer.budget(bucket.clone());
-                    tokio::spawn(async move {
-                        loop {
-                            tokio::time::sleep(ms(100)).await;
-                            bucket.deposit();
-                        }
-                    });
-                }
-                Client::new(layer.build().layer(timed))
+            Throttled => ours(RetryLayer::default().throttle()),
+            WithBreaker => ours(RetryLayer::default().circuit_breaker()),
+            NoRetries => timed,
+            Tower => plain(Throttle::None, timed),
+            TowerTps => plain(Throttle::Tps(Arc::default()), timed),
+            TowerGrpcThrottle => plain(Throttle::Grpc(Arc::new(Mutex::new(10.0))), timed),
+            ResilienceBucket | ResilienceAimd => self.resilience(timed, Dice::new(seed)),
+            Backon => backon(timed, Dice::new(seed)),
+            Seatbelt | SeatbeltBreaker => self.seatbelt(timed, Dice::new(seed)),
+            ResilienceBreaker => {
+                let breaker =
+                    CircuitBreakerLayer::builder().failure_classifier(failed).build().unwrap();
+                plain(
+                    Throttle::None,
+                    Client::new(breaker.layer(timed).map_err(|_| "failed".into())),
+                )
             }
-            Backon => Client::new(service_fn(move |request: Req| {
-                let (timed, dice, hints) = (timed.clone(), dice.clone(), dice.clone());
-                let attempt = move || {
-                    let (response, hints) =
-                        (Client::new(timed.clone()).call(request.clone()), hints.clone());
-                    async move {
-                        let response = response.await.map_err(|_| None)?;
-                        if response.status().is_success() {
-                            Ok(response)
-                        } else {
-                            Err(hints.hint(&response))
-                        }
-                    }
-                };
-                let delays = [0, 1, 2].map(|retry| dice.backoff(retry)).into_iter();
-                let retrying = attempt
-                    .retry(delays)
-                    .adjust(|hint, delay| delay.map(|delay| hint.unwrap_or(delay)));
-                async { retrying.await.map_err(|_| "gave up".into()) }
-            })),
+            ResilienceAdaptive => plain(Throttle::None, adaptive(timed)),
+            AwsAdaptive => crate::aws::adaptive(timed),
+        }
+    }
+
+    /// Its backoff cannot see the response, so it cannot honour Retry-After.
+    fn resilience(self, inner: Client, dice: Dice) -> Client {
+        let layer = tower_resilience_retry::RetryLayer::<Req, Res, BoxError>::builder()
+            .max_attempts(4)
+            .backoff(FnInterval::new(move |retry| backoff(&dice, retry)))
+            .retry_on_response(|response| !response.status().is_success());
+        if self == ResilienceAimd {
+            let budget = RetryBudgetBuilder::new().aimd().build().unwrap();
+            return Client::new(layer.budget(budget).build().layer(inner));
+        }
+        // Its refill reads the system clock, so its default of 10 a second is fed in from here.
+        let bucket =
+            RetryBudgetBuilder::new().token_bucket().tokens_per_second(0.0).build().unwrap();
+        let layer = layer.budget(bucket.clone());
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(ms(100)).await;
+                bucket.deposit();
+            }
+        });
+        Client::new(layer.build().layer(inner))
+    }
+
+    /// It keeps its own default backoff, which is longer than the others' and saves more calls.
+    fn seatbelt(self, inner: Client, dice: Dice) -> Client {
+        let context = ResilienceContext::new(tick::Clock::new_tokio());
+        let recovery = move |result: &Result<Res, BoxError>| match result
+            .as_ref()
+            .ok()
+            .and_then(|response| hint(&dice, response))
+        {
+            Some(delay) => RecoveryInfo::retry().delay(delay),
+            None if failed(result) => RecoveryInfo::retry(),
+            None => RecoveryInfo::never(),
+        };
+        let for_breaker = recovery.clone();
+        let retry = seatbelt::retry::Retry::layer("retry", &context)
+            .max_retry_attempts(3)
+            .clone_input()
+            .recovery_with(move |result, _| recovery(result));
+        let breaker = seatbelt::breaker::Breaker::layer("breaker", &context)
+            .recovery_with(move |result, _| for_breaker(result))
+            .rejected_input_error(|_, _| "open".into());
+        match self {
+            Seatbelt => Client::new(retry.layer(inner)),
+            _ => Client::new(ServiceBuilder::new().layer(retry).layer(breaker).service(inner)),
         }
     }
 }
 
-#[derive(Clone)]
-enum Throttle {
-    None,
-    Tps(Arc<TpsBudget>),
-    /// gRFC A6, with its example of 10 tokens and a ratio of 0.1.
-    Grpc(Arc<Mutex<f64>>),
+fn failed(result: &Result<Res, BoxError>) -> bool {
+    !result.as_ref().is_ok_and(|response| response.status().is_success())
 }
 
-#[derive(Clone)]
-struct TowerPolicy {
-    retries: usize,
-    dice: Dice,
-    throttle: Throttle,
-}
-
-impl tower::retry::Policy<Req, Res, BoxError> for TowerPolicy {
-    type Future = tokio::time::Sleep;
-
-    fn retry(&mut self, _: &mut Req, result: &mut Result<Res, BoxError>) -> Option<Self::Future> {
-        let succeeded = result.as_ref().is_ok_and(|response| response.status().is_success());
-        let wanted = !succeeded && self.retries < 3;
-        let allowed = match &self.throttle {
-            Throttle::None => true,
-            Throttle::Tps(budget) => {
-                // Of the two usual readings, depositing for every call saves the more calls.
-                if self.retries == 0 {
-                    budget.deposit();
+fn backon(inner: Client, dice: Dice) -> Client {
+    Client::new(service_fn(move |request: Req| {
+        let (inner, hints) = (inner.clone(), dice.clone());
+        let attempt = move || {
+            let (response, hints) = (inner.clone().call(request.clone()), hints.clone());
+            async move {
+                let response = response.await.map_err(|_| None)?;
+                if response.status().is_success() {
+                    Ok(response)
+                } else {
+                    Err(hint(&hints, &response))
                 }
-                wanted && budget.withdraw()
-            }
-            Throttle::Grpc(tokens) => {
-                let mut tokens = tokens.lock().unwrap();
-                *tokens = (*tokens + if succeeded { 0.1 } else { -1.0 }).clamp(0.0, 10.0);
-                *tokens > 5.0
             }
         };
-        (wanted && allowed).then(|| {
-            let hint = result.as_ref().ok().and_then(|response| self.dice.hint(response));
-            self.retries += 1;
-            tokio::time::sleep(hint.unwrap_or_else(|| self.dice.backoff(self.retries - 1)))
-        })
-    }
+        let delays = [0, 1, 2].map(|retry| backoff(&dice, retry)).into_iter();
+        let retrying =
+            attempt.retry(delays).adjust(|hint, delay| delay.map(|delay| hint.unwrap_or(delay)));
+        async { retrying.await.map_err(|_| "gave up".into()) }
+    }))
+}
 
-    fn clone_request(&mut self, request: &Req) -> Option<Req> {
-        Some(request.clone())
-    }
+/// The limiter learns only from errors, so a refusal is one to it, and a response again above it.
+fn adaptive(inner: Client) -> Client {
+    use tower_resilience_adaptive::AdaptiveError;
+    let refusals = service_fn(move |request: Req| {
+        let response = inner.clone().call(request);
+        async {
+            match response.await {
+                Ok(response) if response.status().is_success() => Ok(response),
+                other => Err(other.ok().map(Box::new)),
+            }
+        }
+    });
+    let aimd = Aimd::builder().latency_threshold(secs(10)).build().unwrap();
+    let limited =
+        AdaptiveLimiterLayer::new(aimd).layer(tower::util::BoxCloneSyncService::new(refusals));
+    Client::new(service_fn(move |request: Req| {
+        let response = limited.clone().oneshot(request);
+        async {
+            match response.await {
+                Ok(response) => Ok(response),
+                Err(AdaptiveError::Service(Some(refusal))) => Ok(*refusal),
+                Err(_) => Err("failed".into()),
+            }
+        }
+    }))
 }

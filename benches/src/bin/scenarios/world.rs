@@ -1,149 +1,226 @@
-//! Simulated traffic and servers, on tokio's paused clock. Times are in seconds.
+//! Simulated traffic and servers. Times are in seconds.
 
 use std::{
+    io,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
-use benches::secs;
 use http::{Request, Response};
-use rand::{RngExt, rngs::SmallRng};
-use rand_distr::Exp;
+use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use tokio::time::{Instant, sleep, sleep_until};
-use tower::{ServiceExt, service_fn};
+use tower::{BoxError, ServiceExt, service_fn, util::BoxCloneSyncService};
 
-use crate::contenders::{Client, Contender, Dice, Req};
+pub type Req = Request<String>;
+pub type Res = Response<String>;
+pub type Client = BoxCloneSyncService<Req, Res, BoxError>;
 
-pub enum Arrivals {
+/// In place of a status: the connection is refused.
+pub const REFUSED: u16 = 0;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Load {
+    /// An open loop: calls arrive at random, whatever becomes of the earlier ones.
     Poisson { rate: f64, seconds: f64 },
-    AtOnce(usize),
+    /// A closed loop: each worker makes its next call when its last has ended.
+    Batch { calls: usize, workers: usize },
 }
 
+#[derive(Clone, Copy, Debug)]
 pub struct World {
-    pub arrivals: Arrivals,
+    pub load: Load,
     pub clients: usize,
-    pub timeout: Duration,
+    /// On tokio's paused clock, or else on the real one.
+    pub paused: bool,
     pub seed: u64,
 }
 
 /// What a server is asked.
 pub struct Hit<'a> {
     pub at: f64,
+    pub call: usize,
     pub first_try: bool,
+    pub host: &'a str,
     pub rng: &'a mut SmallRng,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Answer {
+    pub status: u16,
+    pub latency: f64,
+    pub retry_after: Option<u64>,
+    /// How many requests are left, and the seconds until the reset.
+    pub quota: Option<(u64, u64)>,
+}
+
+impl Answer {
+    pub fn new(status: u16, latency: f64) -> Self {
+        Self { status, latency, ..Self::default() }
+    }
+
+    async fn send(self) -> Result<Res, BoxError> {
+        sleep(Duration::from_secs_f64(self.latency)).await;
+        if self.status == REFUSED {
+            return Err(io::Error::from(io::ErrorKind::ConnectionRefused).into());
+        }
+        let mut response = Response::builder().status(self.status);
+        if let Some(seconds) = self.retry_after {
+            response = response.header("retry-after", seconds);
+        }
+        if let Some((left, reset)) = self.quota {
+            response =
+                response.header("x-ratelimit-remaining", left).header("x-ratelimit-reset", reset);
+        }
+        Ok(response.body(String::new())?)
+    }
 }
 
 impl Hit<'_> {
     /// An answer after the usual 10 to 30 ms.
-    pub fn answer(&mut self, status: u16) -> (u16, f64) {
-        (status, self.rng.random_range(0.010..0.030))
+    pub fn answer(&mut self, status: u16) -> Answer {
+        self.answer_in(status, 0.02)
+    }
+
+    /// An answer after `latency`, give or take a half.
+    pub fn answer_in(&mut self, status: u16, latency: f64) -> Answer {
+        Answer::new(status, latency * self.rng.random_range(0.5..1.5))
+    }
+}
+
+/// A server's token bucket.
+pub struct Bucket {
+    rate: f64,
+    burst: f64,
+    tokens: f64,
+    last: f64,
+}
+
+impl Bucket {
+    pub fn new(rate: f64, burst: f64) -> Self {
+        Self { rate, burst, tokens: burst, last: 0.0 }
+    }
+
+    pub fn admits(&mut self, at: f64) -> bool {
+        (self.tokens, self.last) =
+            ((self.tokens + (at - self.last) * self.rate).min(self.burst), at);
+        let admitted = self.tokens >= 1.0;
+        self.tokens -= f64::from(u8::from(admitted));
+        admitted
     }
 }
 
 #[derive(Clone, Default)]
 pub struct Call {
+    pub id: usize,
     pub at: f64,
     pub latency: f64,
     pub attempts: u32,
-    pub first_try_failed: bool,
     pub succeeded: bool,
 }
 
 #[derive(Default)]
 pub struct Run {
     pub calls: Vec<Call>,
-    /// When each attempt reached the server.
-    pub attempts: Vec<f64>,
+    /// When each attempt reached the server, and its status.
+    pub attempts: Vec<(f64, u16)>,
+}
+
+/// Seeded randomness that tasks share.
+#[derive(Clone)]
+pub struct Dice(Arc<Mutex<SmallRng>>);
+
+impl Dice {
+    pub fn new(seed: u64) -> Self {
+        Self(Arc::new(Mutex::new(SmallRng::seed_from_u64(seed))))
+    }
+
+    pub fn roll<T>(&self, roll: impl FnOnce(&mut SmallRng) -> T) -> T {
+        roll(&mut self.0.lock().unwrap())
+    }
 }
 
 impl World {
     pub fn poisson(rate: f64, seconds: f64, seed: u64) -> Self {
-        Self { arrivals: Arrivals::Poisson { rate, seconds }, clients: 1, timeout: secs(10), seed }
+        Self { load: Load::Poisson { rate, seconds }, clients: 1, paused: true, seed }
     }
 
-    pub fn at_once(calls: usize, seed: u64) -> Self {
-        Self { arrivals: Arrivals::AtOnce(calls), ..Self::poisson(0.0, 0.0, seed) }
+    pub fn batch(calls: usize, workers: usize, seed: u64) -> Self {
+        Self { load: Load::Batch { calls, workers }, clients: 1, paused: true, seed }
     }
 
-    /// `server` gives each attempt's status and latency.
+    /// `wrap` makes each client from the server and a seed. `server` answers each attempt.
     pub fn run(
         &self,
-        contender: Contender,
-        server: impl FnMut(Hit<'_>) -> (u16, f64) + Send + 'static,
-    ) -> Run {
-        self.run_with(
-            |server, n| contender.wrap(server, self.timeout, self.seed * 1000 + n),
-            server,
-        )
-    }
-
-    pub fn run_with(
-        &self,
         wrap: impl Fn(Client, u64) -> Client,
-        server: impl FnMut(Hit<'_>) -> (u16, f64) + Send + 'static,
+        server: impl FnMut(Hit<'_>) -> Answer + Send + 'static,
     ) -> Run {
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_time()
-            .start_paused(true)
-            .build()
-            .unwrap();
-        runtime.block_on(async {
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        runtime.enable_time().start_paused(self.paused).build().unwrap().block_on(async {
             let (run, started) = (Arc::new(Mutex::new(Run::default())), Instant::now());
             let (log, dice, server) =
                 (run.clone(), Dice::new(!self.seed), Arc::new(Mutex::new(server)));
             let server = Client::new(service_fn(move |request: Req| {
                 let (mut run, at) = (log.lock().unwrap(), started.elapsed().as_secs_f64());
-                run.attempts.push(at);
-                let call = &mut run.calls[*request.extensions().get::<usize>().unwrap()];
-                call.attempts += 1;
-                let (status, latency) = dice.roll(|rng| {
-                    server.lock().unwrap()(Hit { at, first_try: call.attempts == 1, rng })
-                });
-                call.first_try_failed |= status != 200;
-                async move {
-                    sleep(Duration::from_secs_f64(latency)).await;
-                    let response = Response::builder().status(status);
-                    Ok(if status == 429 { response.header("retry-after", 1) } else { response }
-                        .body(String::new())?)
-                }
+                let (call, host) =
+                    (request.body().parse::<usize>().unwrap(), request.uri().host().unwrap());
+                run.calls[call].attempts += 1;
+                let first_try = run.calls[call].attempts == 1;
+                let answer =
+                    dice.roll(|rng| server.lock().unwrap()(Hit { at, call, first_try, host, rng }));
+                run.attempts.push((at, answer.status));
+                answer.send()
             }));
-            let clients: Vec<_> =
-                (0..self.clients as u64).map(|n| wrap(server.clone(), n)).collect();
-
+            let clients: Vec<_> = (0..self.clients as u64)
+                .map(|n| wrap(server.clone(), self.seed * 1000 + n))
+                .collect();
             let (dice, mut tasks) = (Dice::new(self.seed ^ 0x5eed), tokio::task::JoinSet::new());
-            for (id, at) in self.times(&dice).into_iter().enumerate() {
-                sleep_until(started + Duration::from_secs_f64(at)).await;
-                run.lock().unwrap().calls.push(Call { at, ..Call::default() });
-                let request =
-                    Request::get("http://api.test/").extension(id).body(String::new()).unwrap();
-                let (client, run) = (
-                    clients[dice.roll(|rng| rng.random_range(0..self.clients))].clone(),
-                    run.clone(),
-                );
-                tasks.spawn(async move {
-                    let sent = Instant::now();
-                    let succeeded = client
-                        .oneshot(request)
-                        .await
-                        .is_ok_and(|response| response.status() == 200);
-                    let call = &mut run.lock().unwrap().calls[id];
-                    (call.succeeded, call.latency) = (succeeded, sent.elapsed().as_secs_f64());
-                });
+            match self.load {
+                Load::Poisson { rate, seconds } => {
+                    let next = |at: &f64| {
+                        Some(at - dice.roll(|rng| (1.0 - rng.random::<f64>()).ln()) / rate)
+                    };
+                    for at in std::iter::successors(Some(0.0), next).take_while(|at| *at < seconds)
+                    {
+                        sleep_until(started + Duration::from_secs_f64(at)).await;
+                        let client = &clients[dice.roll(|rng| rng.random_range(0..self.clients))];
+                        tasks.spawn(call(client, &run, started));
+                    }
+                }
+                Load::Batch { calls, workers } => {
+                    for client in clients.into_iter().cycle().take(workers) {
+                        let run = run.clone();
+                        tasks.spawn(async move {
+                            while run.lock().unwrap().calls.len() < calls {
+                                call(&client, &run, started).await;
+                            }
+                        });
+                    }
+                }
             }
             tasks.join_all().await;
             std::mem::take(&mut *run.lock().unwrap())
         })
     }
+}
 
-    fn times(&self, dice: &Dice) -> Vec<f64> {
-        match self.arrivals {
-            Arrivals::AtOnce(calls) => vec![0.0; calls],
-            Arrivals::Poisson { rate, seconds } => {
-                let next =
-                    |at: &f64| Some(at + dice.roll(|rng| rng.sample(Exp::new(rate).unwrap())));
-                std::iter::successors(Some(0.0), next).take_while(|at| *at < seconds).collect()
-            }
-        }
+fn call(
+    client: &Client,
+    run: &Arc<Mutex<Run>>,
+    started: Instant,
+) -> impl Future<Output = ()> + use<> {
+    let (client, run, sent) = (client.clone(), run.clone(), Instant::now());
+    let id = run.lock().unwrap().calls.len();
+    run.lock().unwrap().calls.push(Call {
+        id,
+        at: (sent - started).as_secs_f64(),
+        ..Call::default()
+    });
+    async move {
+        let request = Request::get("http://a.test/").body(id.to_string()).unwrap();
+        let succeeded =
+            client.oneshot(request).await.is_ok_and(|response| response.status() == 200);
+        let call = &mut run.lock().unwrap().calls[id];
+        (call.succeeded, call.latency) = (succeeded, sent.elapsed().as_secs_f64());
     }
 }
 
@@ -156,5 +233,19 @@ impl Run {
     pub fn success(&self, among: impl Fn(&Call) -> bool) -> f64 {
         let picked: Vec<_> = self.calls.iter().filter(|call| among(call)).collect();
         100.0 * picked.iter().filter(|call| call.succeeded).count() as f64 / picked.len() as f64
+    }
+
+    pub fn lost(&self) -> f64 {
+        self.calls.iter().filter(|call| !call.succeeded).count() as f64
+    }
+
+    /// How many attempts got `status`.
+    pub fn count(&self, status: u16) -> f64 {
+        self.attempts.iter().filter(|attempt| attempt.1 == status).count() as f64
+    }
+
+    /// When the last call ended.
+    pub fn duration(&self) -> f64 {
+        self.calls.iter().map(|call| call.at + call.latency).fold(0.0, f64::max)
     }
 }

@@ -1,9 +1,6 @@
 //! Settings for one request.
 
-use std::{
-    sync::{Arc, atomic::AtomicBool},
-    time::Duration,
-};
+use std::time::Duration;
 
 use http::Extensions;
 
@@ -37,6 +34,17 @@ impl RetryOptions {
         extensions.get().copied().unwrap_or_default()
     }
 
+    /// These options, with `other`'s where they are silent. Either can forbid a repeat.
+    #[cfg(feature = "reqwest")]
+    pub(crate) fn or(self, other: Self) -> Self {
+        Self {
+            retries: self.retries.or(other.retries),
+            attempt_timeout: self.attempt_timeout.or(other.attempt_timeout),
+            deadline: self.deadline.or(other.deadline),
+            safe_to_repeat: self.safe_to_repeat.into_iter().chain(other.safe_to_repeat).min(),
+        }
+    }
+
     /// Overrides [`RetryLayer::retries`](crate::RetryLayer::retries).
     #[must_use]
     pub fn retries(mut self, retries: u32) -> Self {
@@ -66,7 +74,3 @@ impl RetryOptions {
         self
     }
 }
-
-/// A request extension with which a layer above learns that a retry layer is timing the request.
-#[derive(Clone, Default)]
-pub(crate) struct Timed(pub(crate) Arc<AtomicBool>);

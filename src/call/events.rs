@@ -1,0 +1,283 @@
+//! Every hook that watches, every log line and every metric fires from here.
+//!
+//! Logs use OpenTelemetry's names for HTTP client fields. Nothing here prints userinfo, a path, a
+//! query or a header value.
+#![cfg_attr(not(all(feature = "metrics", feature = "tracing")), allow(unused))]
+
+use std::{borrow::Borrow, sync::Arc, time::Duration};
+
+use http::{StatusCode, Uri};
+
+#[cfg(feature = "metrics")]
+use super::labels;
+use super::{config::Config, limits::Client, neighbours::HedgeLink};
+use crate::{
+    error::DynError,
+    host::{Change, Key, Origin},
+    policy::{Attempt, describe},
+    replay::RequestHead,
+    stats::RetryStats,
+    time::Time,
+};
+
+type OnRequest = dyn Fn(&RequestHead, u32) + Send + Sync;
+type OnAttempt = dyn Fn(&Attempt<'_>, Duration) + Send + Sync;
+type OnGiveUp = dyn Fn(&Attempt<'_>, &RetryStats) + Send + Sync;
+type OnEnd = dyn Fn(&RequestHead, &RetryStats) + Send + Sync;
+pub(crate) type OnResume = dyn Fn(u64, &DynError) + Send + Sync;
+
+/// Who watches a layer's calls.
+#[derive(Clone, Default)]
+pub(crate) struct Events {
+    pub(crate) on_request: Option<Arc<OnRequest>>,
+    pub(crate) on_attempt: Option<Arc<OnAttempt>>,
+    pub(crate) on_retry: Option<Arc<OnAttempt>>,
+    pub(crate) on_give_up: Option<Arc<OnGiveUp>>,
+    pub(crate) on_end: Option<Arc<OnEnd>>,
+    pub(crate) metrics: bool,
+    /// The calls' attempts and hosts are logged by someone else.
+    pub(crate) quiet: bool,
+}
+
+impl Events {
+    #[inline]
+    pub(super) fn watch_the_end(&self) -> bool {
+        self.metrics || self.on_end.is_some()
+    }
+
+    #[inline]
+    pub(super) fn watch_every_call(&self) -> bool {
+        self.watch_the_end() || self.on_attempt.is_some()
+    }
+}
+
+/// An attempt's outcome in a word: its status code, or the kind of its error.
+#[derive(Clone, Copy)]
+pub(super) enum Label {
+    Status(StatusCode),
+    Word(&'static str),
+}
+
+impl Label {
+    pub(super) const CANCELLED: Self = Self::Word("cancelled");
+
+    pub(super) fn of(attempt: &Attempt<'_>) -> Self {
+        match attempt.status() {
+            Some(status) => Self::Status(status),
+            None if attempt.outcome.is_answer() => Self::Word("success"),
+            None if attempt.is_unprocessed() => Self::Word("unprocessed"),
+            None if attempt.is_timeout() => Self::Word("timeout"),
+            None => Self::Word("error"),
+        }
+    }
+
+    fn as_str(&self) -> &str {
+        match self {
+            Self::Status(status) => status.as_str(),
+            Self::Word(word) => word,
+        }
+    }
+}
+
+/// Logs a line about a failed attempt, at the host that it was sent to.
+#[cfg(feature = "tracing")]
+macro_rules! log_attempt {
+    ($level:ident, $client:expr, $attempt:expr, $resends:expr, $($message:tt)*) => {
+        tracing::$level!(
+            target: "tower_http_retry",
+            {
+                http.request.method = (!matches!($client, Client::Operation { .. }))
+                    .then(|| tracing::field::display($attempt.request().method())),
+                server.address = $attempt.sent_to().host().map(|host| host.trim_matches(['[', ']'])),
+                server.port = port($attempt.sent_to()),
+                http.response.status_code = $attempt.status().map(|status| status.as_u16()),
+                http.request.resend_count = $resends,
+                "error.type" = Label::of($attempt).as_str(),
+            },
+            $($message)*
+        )
+    };
+}
+
+fn port(uri: &Uri) -> Option<u16> {
+    uri.port_u16().or(match uri.scheme_str() {
+        Some("http" | "ws") => Some(80),
+        Some("https" | "wss") => Some(443),
+        _ => None,
+    })
+}
+
+#[inline]
+pub(super) fn sending<H: Borrow<RequestHead>>(
+    config: &Config,
+    head: impl FnOnce() -> H,
+    number: u32,
+) {
+    if let Some(hook) = &config.events.on_request {
+        hook(head().borrow(), number);
+    }
+}
+
+/// A retry goes out, to `uri`, after the attempt that `failed`.
+pub(super) fn retrying(config: &Config, client: Client, failed: &Attempt<'_>, uri: &Uri) {
+    #[cfg(feature = "tracing")]
+    if !config.events.quiet {
+        let elsewhere = || {
+            let name = |uri| Origin::of_uri(uri).map(Origin::name);
+            let moved = name(uri).filter(|to| Some(to) != name(failed.sent_to()).as_ref());
+            moved.map(|to| format!(" at {to}")).unwrap_or_default()
+        };
+        log_attempt!(info, client, failed, failed.number(), "retrying{}: {failed}", elsewhere());
+    }
+}
+
+pub(super) fn attempt_ended(config: &Config, attempt: &Attempt<'_>, took: Duration) {
+    if let Some(hook) = &config.events.on_attempt {
+        hook(attempt, took);
+    }
+}
+
+pub(super) fn count_attempt(events: &Events, host: Option<&str>, outcome: Label) {
+    #[cfg(feature = "metrics")]
+    if events.metrics {
+        let (host, outcome) = (labels::host(host), outcome.as_str().to_owned());
+        metrics::counter!("http_retry_attempts_total", "host" => host, "outcome" => outcome)
+            .increment(1);
+    }
+}
+
+pub(super) fn backing_off(config: &Config, attempt: &Attempt<'_>, delay: Duration) {
+    if let Some(hook) = &config.events.on_retry {
+        hook(attempt, delay);
+    }
+}
+
+pub(super) fn gave_up(config: &Config, client: Client, attempt: &Attempt<'_>, stats: &RetryStats) {
+    #[cfg(feature = "tracing")]
+    {
+        let resends = stats.attempts().saturating_sub(1);
+        log_attempt!(warn, client, attempt, resends, "giving up: {attempt} ({})", stats.reason());
+    }
+    if let Some(hook) = &config.events.on_give_up {
+        hook(attempt, stats);
+    }
+}
+
+/// `resumed` says that the call only asked for the rest of a download.
+pub(super) fn call_ended(
+    events: &Events,
+    head: &RequestHead,
+    host: Option<&str>,
+    stats: &RetryStats,
+    resumed: bool,
+) {
+    #[cfg(feature = "metrics")]
+    if events.metrics && !resumed {
+        let (host, reason) = (labels::host(host), labels::reason(stats.reason()));
+        metrics::counter!("http_retry_calls_total", "host" => host, "reason" => reason)
+            .increment(1);
+    }
+    if let Some(hook) = &events.on_end {
+        hook(head, stats);
+    }
+}
+
+pub(super) fn host_changed(config: &Config, key: Key, host: Option<&str>, change: Change) {
+    #[cfg(feature = "tracing")]
+    if !config.events.quiet {
+        const TARGET: &str = "tower_http_retry";
+        match change {
+            Change::Limited => {
+                tracing::info!(target: TARGET, host, "the host is limiting its rate")
+            }
+            Change::Down => tracing::warn!(target: TARGET, host, "the host is down"),
+            Change::PutAside => tracing::warn!(target: TARGET, host, "the member is put aside"),
+            Change::Back => tracing::info!(target: TARGET, host, "the host is back"),
+        }
+    }
+    #[cfg(feature = "metrics")]
+    if config.events.metrics
+        && (change == Change::PutAside || change == Change::Down && config.settings.circuit_breaker)
+    {
+        let open =
+            Raised::new(metrics::gauge!("http_retry_open_circuits", "host" => labels::host(host)));
+        config.live.budget.keep_while_down(key, Box::new(open));
+    }
+}
+
+/// A hedge goes out. Its call counts the other copy, with the outcome of the two.
+pub(crate) fn hedge_sent(link: &HedgeLink, uri: &Uri) {
+    #[cfg(feature = "metrics")]
+    if link.metered {
+        let host = labels::host(Origin::of_uri(uri).map(Origin::name).as_deref());
+        metrics::counter!("http_retry_attempts_total", "host" => host, "outcome" => "hedge")
+            .increment(1);
+    }
+}
+
+/// A download asks for its rest.
+pub(crate) fn resuming(hook: Option<&OnResume>, uri: &Uri, offset: u64, cause: &DynError) {
+    #[cfg(feature = "tracing")]
+    tracing::info!(
+        target: "tower_http_retry",
+        { server.address = uri.host().map(|host| host.trim_matches(['[', ']'])), server.port = port(uri) },
+        "resuming at byte {offset}: {}", describe(cause),
+    );
+    if let Some(hook) = hook {
+        hook(offset, cause);
+    }
+}
+
+/// A retry layer sends a request for the rest of a download.
+pub(super) fn resume_sent(config: &Config, host: Option<&str>) {
+    #[cfg(feature = "metrics")]
+    if config.events.metrics {
+        metrics::counter!("http_retry_resumes_total", "host" => labels::host(host)).increment(1);
+    }
+}
+
+/// A call's wait for a backoff and for its host's leave.
+pub(super) struct Waiting {
+    #[cfg(feature = "metrics")]
+    meters: (Raised, metrics::Histogram),
+    since: Time,
+}
+
+impl Waiting {
+    pub(super) fn begin(host: Option<Arc<str>>, since: Time) -> Self {
+        #[cfg(feature = "metrics")]
+        let host = [("host", labels::host(host.as_deref()))];
+        Self {
+            #[cfg(feature = "metrics")]
+            meters: (
+                Raised::new(metrics::gauge!("http_retry_waiting_calls", &host)),
+                metrics::histogram!("http_retry_wait_seconds", &host),
+            ),
+            since,
+        }
+    }
+
+    pub(super) fn end(self, now: Time) {
+        #[cfg(feature = "metrics")]
+        self.meters.1.record(now - self.since);
+    }
+}
+
+/// Adds one to a gauge for as long as it lives.
+#[cfg(feature = "metrics")]
+struct Raised(metrics::Gauge);
+
+#[cfg(feature = "metrics")]
+impl Raised {
+    fn new(gauge: metrics::Gauge) -> Self {
+        gauge.increment(1);
+        Self(gauge)
+    }
+}
+
+#[cfg(feature = "metrics")]
+impl Drop for Raised {
+    fn drop(&mut self) {
+        self.0.decrement(1);
+    }
+}

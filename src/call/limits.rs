@@ -1,0 +1,113 @@
+//! The limits of one call: the layer's settings, overridden by the request's own options.
+
+use std::time::Duration;
+
+use http::Request;
+
+use crate::{
+    policy::safety::{Repeat, add_idempotency_key},
+    settings::{RetryOptions, Settings},
+};
+
+/// With no deadline set, the longest silence of an attempt that no retry can follow.
+const SILENCE: Duration = Duration::from_secs(2 * 60);
+/// The same for a POST, whose answer cannot be had again.
+const WRITE_SILENCE: Duration = Duration::from_secs(10 * 60);
+
+/// The kind of thing that is retried.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Client {
+    /// A tower service, which may be hyper's pooling client.
+    Tower,
+    /// A client whose pool is out of reach.
+    Opaque,
+    /// Not HTTP. Dropping it may do harm, so it has default timeouts only if they are retried.
+    Operation { retry_timeouts: bool },
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    pub(super) client: Client,
+    pub(super) retries: u32,
+    pub(super) repeat: Repeat,
+    /// The method is not idempotent.
+    pub(super) is_write: bool,
+    /// `None` is the default rules and `Duration::MAX` is no limit, here and in the deadline.
+    pub(super) attempt_timeout: Option<Duration>,
+    pub(super) deadline: Option<Duration>,
+    pub(crate) record_stats: bool,
+}
+
+impl Limits {
+    /// Also gives the request its idempotency key, since that decides whether it may be repeated.
+    #[inline]
+    pub(crate) fn new<B>(
+        client: Client,
+        settings: &Settings,
+        options: &RetryOptions,
+        request: &mut Request<B>,
+    ) -> Self {
+        if settings.generate_idempotency_keys {
+            add_idempotency_key(request);
+        }
+        let mut limits = Self {
+            client,
+            retries: options.retries.unwrap_or(settings.retries).min(u32::MAX - 1),
+            repeat: Repeat::of(request, settings, options.safe_to_repeat),
+            is_write: !request.method().is_idempotent(),
+            attempt_timeout: options.attempt_timeout.or(settings.attempt_timeout),
+            deadline: options.deadline.or(settings.deadline),
+            record_stats: settings.record_stats,
+        };
+        if !limits.has_default_timeouts() {
+            limits.attempt_timeout.get_or_insert(Duration::MAX);
+        }
+        limits
+    }
+
+    #[inline]
+    fn has_default_timeouts(&self) -> bool {
+        self.client != Client::Operation { retry_timeouts: false }
+    }
+
+    #[inline]
+    pub(super) fn may_retry(&self) -> bool {
+        self.retries > 0 && self.repeat != Repeat::Never
+    }
+
+    /// The attempt timeout that the user set.
+    #[inline]
+    pub(super) fn exact_timeout(&self) -> Option<Duration> {
+        self.attempt_timeout.filter(|&timeout| timeout != Duration::MAX)
+    }
+
+    /// Whether a silence that goes on ends the call. The user's own limits replace that rule.
+    #[inline]
+    pub(super) fn limits_silence(&self) -> bool {
+        match (self.attempt_timeout, self.deadline) {
+            (None, None | Some(Duration::MAX)) => true,
+            (Some(Duration::MAX), None) => self.has_default_timeouts(),
+            _ => false,
+        }
+    }
+
+    pub(super) fn silence(&self, settings: &Settings) -> Duration {
+        let silence = if self.is_write { WRITE_SILENCE } else { SILENCE };
+        match self.attempt_timeout {
+            _ if !self.limits_silence() => Duration::MAX,
+            Some(_) => silence.max(self.default_deadline(settings)),
+            None => silence,
+        }
+    }
+
+    /// With no deadline set, how long a call may spend in backoffs. It is long enough never to cut
+    /// what the other settings ask for.
+    pub(super) fn default_deadline(&self, settings: &Settings) -> Duration {
+        let attempt = match self.attempt_timeout {
+            Some(Duration::MAX) => Duration::ZERO,
+            timeout => timeout.unwrap_or(settings.first_cut),
+        };
+        let rounds = attempt.saturating_add(settings.max_delay).saturating_mul(self.retries);
+        rounds.saturating_add(attempt).max(SILENCE)
+    }
+}

@@ -1,0 +1,60 @@
+//! Whether a host is down, and when to try it again.
+
+use std::time::Duration;
+
+use super::rules::Change;
+use crate::time::Time;
+
+/// A host is down after this many failures in a row, over this long. A broken route or a flaky
+/// host has successes in between.
+const FAILURES: u32 = 10;
+const SPAN: Duration = Duration::from_secs(1);
+/// A member of a group is put aside sooner, since that costs nothing while another answers.
+const MEMBER_FAILURES: u32 = 5;
+/// The bounds of the time between trials, which is a tenth of the outage's age.
+const TRIAL_EVERY: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(2));
+
+#[derive(Default)]
+pub(super) struct Breaker {
+    pub(super) failures_in_a_row: u32,
+    failing_since: Time,
+    pub(super) opened: Option<Time>,
+    last_trial: Time,
+}
+
+impl Breaker {
+    pub(super) fn succeeded(&mut self) -> Option<Change> {
+        std::mem::take(self).opened.map(|_| Change::Back)
+    }
+
+    pub(super) fn failed(&mut self, member: bool, now: Time) -> Option<Change> {
+        if self.failures_in_a_row == 0 {
+            self.failing_since = now;
+        }
+        // The wait for the next trial starts when the last has failed, however long that took.
+        self.last_trial = now;
+        self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
+        let (down, change) = match self.failures_in_a_row {
+            failures if member => (failures >= MEMBER_FAILURES, Change::PutAside),
+            failures => (failures >= FAILURES && now - self.failing_since >= SPAN, Change::Down),
+        };
+        (down && self.opened.is_none()).then(|| {
+            self.opened = Some(now);
+            change
+        })
+    }
+
+    pub(super) fn next_trial(&self) -> Time {
+        let age = self.last_trial - self.failing_since;
+        self.last_trial + (age / 10).clamp(TRIAL_EVERY.0, TRIAL_EVERY.1)
+    }
+
+    /// Sends a trial, or says when one is due.
+    pub(super) fn trial(&mut self, now: Time) -> Result<(), Time> {
+        if now < self.next_trial() {
+            return Err(self.next_trial());
+        }
+        self.last_trial = now;
+        Ok(())
+    }
+}

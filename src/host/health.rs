@@ -1,0 +1,129 @@
+//! The rules for a host that fails: passes, tokens, probes and the breaker.
+
+use std::time::Duration;
+
+use super::{
+    breaker::Breaker,
+    rules::{Ask, Change, Crowd, FORGET_AFTER, Lane, Permit, Refusal, Report, Rules},
+    tokens::Tokens,
+};
+use crate::{policy::Failure, time::Time};
+
+/// After this many successes in a row, each earns a whole token.
+const PLAINLY_WELL: u32 = 20;
+/// A timeout after this many failures in a row shows a stall, and not just a flaky host.
+const STALL: u32 = 10;
+/// When every caller is waiting, only a probe can bring news. This is the longest to go without.
+const MAX_SILENCE: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(crate) struct Health {
+    tokens: [Tokens; Lane::ALL.len()],
+    pub(super) breaker: Breaker,
+    successes_in_a_row: u32,
+    last_success: Time,
+    last_news: Time,
+    /// When the latest timeout of a stall came, and how long its attempt had taken.
+    last_timeout: (Time, Duration),
+}
+
+impl Health {
+    pub(super) fn failed_lately(&self) -> bool {
+        self.last_news != Time::LongAgo && self.successes_in_a_row < PLAINLY_WELL
+    }
+
+    fn needs_no_token(&self, ask: &Ask, crowd: Crowd) -> bool {
+        match ask.lane {
+            // These waited for the circuit to close, and must not all arrive at once.
+            Lane::First => false,
+            _ if !ask.budget || self.last_news == Time::LongAgo && ask.lane != Lane::Cut => true,
+            // Each client of a fleet is a lone caller, and their passes would keep a slow host down.
+            Lane::Timeout | Lane::Cut if self.breaker.failures_in_a_row > ask.retries => false,
+            _ => crowd.calls <= ask.passes,
+        }
+    }
+}
+
+impl Rules for Health {
+    /// First retries go first, so that a route that always fails cannot starve the others.
+    fn rank(ask: &Ask) -> (usize, u32) {
+        (ask.lane as usize, ask.attempts)
+    }
+
+    fn exempts(&self, ask: &Ask) -> bool {
+        ask.lane == Lane::First && self.breaker.opened.is_none()
+    }
+
+    fn admit(&mut self, ask: &Ask, crowd: Crowd, now: Time) -> Result<Permit, Time> {
+        if ask.breaker && self.breaker.opened.is_some() {
+            return self.breaker.trial(now).map(|()| Permit::Free);
+        }
+        if self.needs_no_token(ask, crowd) {
+            return Ok(Permit::Free);
+        }
+        let tokens = &mut self.tokens[ask.lane as usize];
+        if tokens.take(ask.lane) {
+            return Ok(Permit::Token(ask.lane));
+        }
+        if ask.passes == 0 && ask.lane != Lane::First {
+            return Err(Time::Never);
+        }
+        tokens.probe(ask.lane, ask.is_last, (self.last_news, MAX_SILENCE), now)?;
+        Ok(Permit::Probe(ask.lane))
+    }
+
+    fn refuses(&self, ask: &Ask, _: usize, now: Time) -> Option<Refusal> {
+        let opened = self.breaker.opened.filter(|_| ask.breaker)?;
+        (now >= opened + ask.patience).then_some(Refusal::CircuitOpen)
+    }
+
+    fn give_back(&mut self, permit: Permit) {
+        match permit {
+            Permit::Token(lane) => self.tokens[lane as usize].give_back(),
+            Permit::Probe(lane) => self.tokens[lane as usize].unprobe(),
+            Permit::Free | Permit::Turn { .. } => {}
+        }
+    }
+
+    fn hear(&mut self, report: &Report, permit: Permit, crowd: Crowd, now: Time) -> Option<Change> {
+        let took = now - report.sent;
+        if report.failure == Some(Failure::Timeout) && self.breaker.failures_in_a_row >= STALL {
+            self.last_timeout = (now, took);
+        }
+        if report.failure.is_some() {
+            (self.successes_in_a_row, self.last_news) = (0, now);
+            return self.breaker.failed(report.member, now);
+        }
+        if self.last_news != Time::LongAgo {
+            self.last_news = now;
+        }
+        // After a stall, a host whose answers barely beat the timeout has no room for the calls that wait.
+        let (timed_out, limit) = self.last_timeout;
+        let matters = crowd.waiting > 0 || now < timed_out + limit.saturating_mul(3);
+        if matters && !limit.is_zero() && (limit / 4 * 3..=limit).contains(&took) {
+            return self.breaker.succeeded();
+        }
+        if took > limit {
+            self.last_timeout = Default::default();
+        }
+        let plainly_well = self.successes_in_a_row >= PLAINLY_WELL;
+        (self.last_success, self.successes_in_a_row) =
+            (now, self.successes_in_a_row.saturating_add(1));
+        for (tokens, lane) in self.tokens.iter_mut().zip(Lane::ALL) {
+            tokens.earn(lane, permit == Permit::Token(lane), plainly_well, crowd.waiting);
+        }
+        self.breaker.succeeded()
+    }
+
+    fn last_served(&self) -> Time {
+        self.last_success
+    }
+
+    fn remembers(&self) -> bool {
+        self.failed_lately() || !self.tokens.iter().all(Tokens::is_full)
+    }
+
+    fn is_stale(&self, now: Time) -> bool {
+        now - self.last_news > FORGET_AFTER
+    }
+}

@@ -1,0 +1,137 @@
+//! What tells one host, and one of its rate limits, from another.
+
+use std::{
+    hash::{BuildHasher, DefaultHasher, Hasher, RandomState},
+    sync::{Arc, LazyLock},
+};
+
+use http::Uri;
+
+use crate::replay::RequestHead;
+
+/// The low bits of a key, which a host shares with its rate limits.
+pub(super) const SLOTS: u64 = 1024;
+
+/// The headers in which APIs usually take a key.
+const CREDENTIALS: [&[u8]; 8] = [
+    b"authorization",
+    b"api-key",
+    b"apikey",
+    b"x-api-key",
+    b"x-goog-api-key",
+    b"x-auth-token",
+    b"private-token",
+    b"ocp-apim-subscription-key",
+];
+
+/// A scheme and authority, without userinfo or a default port.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin<'a> {
+    scheme: &'a [u8],
+    host: &'a [u8],
+}
+
+impl<'a> Origin<'a> {
+    pub(crate) fn of_request(head: &'a RequestHead) -> Option<Self> {
+        let [scheme, authority] = head.origin();
+        Self::new(scheme, authority)
+    }
+
+    pub(crate) fn of_uri(uri: &'a Uri) -> Option<Self> {
+        Self::new(uri.scheme_str().unwrap_or("").as_bytes(), uri.authority()?.as_str().as_bytes())
+    }
+
+    fn new(scheme: &'a [u8], authority: &'a [u8]) -> Option<Self> {
+        let host = authority.rsplit(|&byte| byte == b'@').next().filter(|host| !host.is_empty())?;
+        let default_port: &[u8] = if scheme == b"https" { b":443" } else { b":80" };
+        Some(Self { scheme, host: host.strip_suffix(default_port).unwrap_or(host) })
+    }
+
+    pub(crate) fn key(self) -> Key {
+        let mut hasher = hasher();
+        hasher.write(self.scheme);
+        hasher.write_u8(b':');
+        if self.host.iter().any(u8::is_ascii_uppercase) {
+            hasher.write(&self.host.to_ascii_lowercase());
+        } else {
+            hasher.write(self.host);
+        }
+        Key(hasher.finish())
+    }
+
+    /// Such as `https://example.com:8443`. It holds no secret, and is cut to a fair length.
+    pub(crate) fn name(self) -> Arc<str> {
+        let separator: &[u8] = if self.scheme.is_empty() { b"" } else { b"://" };
+        let mut name = [self.scheme, separator, self.host].concat();
+        name.truncate(300);
+        name.make_ascii_lowercase();
+        String::from_utf8_lossy(&name).into()
+    }
+}
+
+/// A keyed hash, so that a table holds no credential and a peer cannot aim at a collision.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Key(u64);
+
+impl Key {
+    /// A key that equals no other, for a group of replicas or for requests that name no host.
+    pub(crate) fn unique() -> Self {
+        Self(rand::random())
+    }
+
+    /// The key of the request's host, or `unnamed` if it has none.
+    pub(crate) fn of_request(head: &RequestHead, unnamed: Self) -> Self {
+        Origin::of_request(head).map_or(unnamed, Origin::key)
+    }
+
+    /// The key of this host's rate limit for one tenant, whom `identify` writes to the hasher.
+    pub(crate) fn for_tenant(self, identify: impl FnOnce(&mut dyn Hasher)) -> Self {
+        let mut hasher = hasher();
+        identify(&mut hasher);
+        Self(self.0 ^ hasher.finish() & !(SLOTS - 1))
+    }
+
+    /// The key of this host's rate limit for the request's credentials.
+    pub(crate) fn for_credentials(self, head: &RequestHead) -> Self {
+        let mut key = self;
+        head.each_header(|name, value| {
+            if CREDENTIALS.contains(&name) {
+                key = key.for_tenant(|hasher| {
+                    hasher.write_usize(name.len());
+                    hasher.write(value);
+                });
+            }
+        });
+        key
+    }
+
+    pub(super) fn slot(self) -> usize {
+        (self.0 % SLOTS) as usize
+    }
+}
+
+fn hasher() -> DefaultHasher {
+    static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    SECRET.build_hasher()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn key(uri: &str) -> Option<Key> {
+        Origin::of_uri(&uri.parse().unwrap()).map(Origin::key)
+    }
+
+    #[test]
+    fn spellings_of_one_origin_share_a_key() {
+        for same in ["https://A.test/x", "https://me:pw@a.test", "https://a.test:443"] {
+            assert_eq!(key(same), key("https://a.test"), "{same}");
+        }
+        assert_eq!(key("http://a.test:80"), key("http://a.test"));
+        for other in ["http://a.test", "https://a.test:80", "https://b.test"] {
+            assert_ne!(key(other), key("https://a.test"), "{other}");
+        }
+        assert_eq!(key("/relative"), None);
+    }
+}

@@ -1,0 +1,77 @@
+//! `circuit_breaker()`.
+
+use crate::support::*;
+
+/// Makes 200 calls a second for `seconds`, to a host that takes the step that `host` gives for the
+/// time and the call's number. Gives the results in order, and the number of attempts.
+async fn steady_load(
+    layer: RetryLayer,
+    seconds: u64,
+    host: fn(Duration, u64) -> u16,
+) -> (Vec<Result<Response<Body>, RetryError>>, usize) {
+    let (started, attempts, mut calls) = (Instant::now(), Log::new(), Vec::new());
+    let log = attempts.clone();
+    let client =
+        layer.jitter_seed(1).circuit_breaker().layer(service_fn(move |request: Request<Body>| {
+            log.push(());
+            status(host(started.elapsed(), *request.extensions().get().unwrap()))
+                .after(ms(20))
+                .run()
+        }));
+    for n in 0..seconds * 200 {
+        calls.push(tokio::spawn(client.send(with(get(), n))));
+        sleep(ms(5)).await;
+    }
+    let results = futures_util::future::join_all(calls).await;
+    (results.into_iter().map(Result::unwrap).collect(), attempts.len())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dead_host_is_spared_and_calls_fail_at_once_until_it_is_back() {
+    let layer = RetryLayer::default();
+    let (results, attempts) =
+        steady_load(layer.clone(), 65, |at, _| if at < secs(60) { 503 } else { 200 }).await;
+    assert!(attempts - results.iter().flatten().count() < 360, "{attempts}");
+    let error = results[30 * 200 + 1].as_ref().unwrap_err();
+    assert_eq!(
+        error.to_string(),
+        "gave up after 0 attempts: the host is down, and its circuit is open"
+    );
+    assert_eq!(
+        (error.reason(), error.stats().elapsed()),
+        (StopReason::CircuitOpen, Duration::ZERO)
+    );
+    assert!(results[63 * 200..].iter().all(Result::is_ok) && layer.hosts().is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_blip_is_still_hidden() {
+    let (results, _) =
+        steady_load(RetryLayer::default(), 12, |at, _| if at < secs(9) { 503 } else { 200 }).await;
+    assert!(results.iter().filter(|result| result.is_err()).count() < 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_no_patience_it_is_the_classic_breaker() {
+    let layer = RetryLayer::default().budget(Budget::default().patience(Duration::ZERO));
+    let (results, _) = steady_load(layer.clone(), 3, |_, _| 500).await;
+    assert_eq!(results[401].as_ref().unwrap_err().stats().elapsed(), Duration::ZERO);
+    assert!(layer.hosts()[0].down_for.unwrap() >= ms(1900));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_broken_route_a_short_burst_and_a_rate_limit_never_open_it() {
+    let hosts: [fn(Duration, u64) -> u16; 3] = [
+        |_, call| if call % 20 == 0 { 200 } else { 500 },
+        |at, _| if at < ms(900) { 500 } else { 200 },
+        |_, _| 429,
+    ];
+    for host in hosts {
+        let (results, attempts) =
+            steady_load(RetryLayer::default().retries(0).record_stats(), 15, host).await;
+        let waited = |result: &Result<Response<Body>, RetryError>| {
+            result.as_ref().map_or_else(RetryError::stats, stats).total_backoff()
+        };
+        assert!(attempts == results.len() && results.iter().all(|result| waited(result).is_zero()));
+    }
+}

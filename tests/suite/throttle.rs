@@ -1,0 +1,232 @@
+//! Rate limits: the pace of retries, and `throttle()`.
+
+use futures_util::{StreamExt, future::join_all, stream};
+
+use crate::support::*;
+
+fn throttled() -> RetryLayer {
+    RetryLayer::default().jitter_seed(1).throttle()
+}
+
+fn limited(seconds: u64) -> Step {
+    status(429).header("retry-after", &seconds.to_string())
+}
+
+/// A host that takes `size` requests in each `window`, and perhaps announces that.
+#[derive(Clone)]
+struct Windows {
+    size: u64,
+    window: Duration,
+    announced: bool,
+    started: Instant,
+    /// The current window, its count, and the refusals so far.
+    state: Arc<Mutex<(u64, u64, usize)>>,
+}
+
+impl Windows {
+    fn new(size: u64, window: Duration, announced: bool) -> Self {
+        Self { size, window, announced, started: Instant::now(), state: Arc::default() }
+    }
+
+    fn step(&self) -> Step {
+        let (at, window) = (self.started.elapsed().as_secs(), self.window.as_secs());
+        let (current, used, refused) = &mut *self.state.lock().unwrap();
+        (*current, *used) = (at / window, if at / window == *current { *used + 1 } else { 1 });
+        *refused += usize::from(*used > self.size);
+        let reset = window - at % window;
+        let step = if *used > self.size { limited(reset) } else { status(200) }.after(ms(20));
+        let quota = format!("\"all\";r={};t={reset}", self.size.saturating_sub(*used));
+        if self.announced { step.header("ratelimit", &quota) } else { step }
+    }
+
+    fn refused(&self) -> usize {
+        self.state.lock().unwrap().2
+    }
+
+    /// How many of `calls` are lost, made by `workers` at a time.
+    async fn batch(&self, layer: RetryLayer, calls: usize, workers: usize) -> usize {
+        let client = layer.layer(service_fn(|_| self.step().run()));
+        let results = stream::iter(0..calls).map(|_| client.send(get())).buffer_unordered(workers);
+        results.filter(|result| std::future::ready(result.is_err())).count().await
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_loses_no_call_to_a_rate_limit_by_default() {
+    for (size, window, workers) in [(100, 1, 200), (600, 60, 50), (600, 60, 1), (10, 1, 15)] {
+        let host = Windows::new(size, secs(window), false);
+        let lost = host
+            .batch(RetryLayer::default().jitter_seed(1), 4 * size as usize + 500, workers)
+            .await;
+        assert_eq!(lost, 0, "{size} in {window} s, {workers} workers");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_throttle_learns_the_limit() {
+    let (host, layer) = (Windows::new(100, secs(1), false), throttled());
+    assert_eq!(host.batch(layer.clone(), 3000, 200).await, 0);
+    assert!(
+        host.refused() < 250 && host.started.elapsed() < secs(38),
+        "{} in {:?}",
+        host.refused(),
+        host.started.elapsed()
+    );
+    let [state] = &layer.hosts()[..] else { panic!("{:?}", layer.hosts()) };
+    assert!(
+        state.host == "http://a.test" && (70.0..130.0).contains(&state.rate.unwrap()),
+        "{state:?}"
+    );
+
+    sleep(secs(120)).await;
+    let (roomy, started) = (Windows::new(10_000, secs(1), false), Instant::now());
+    roomy.batch(layer.clone(), 1000, 1000).await;
+    assert!(started.elapsed() < ms(100) && layer.hosts().is_empty(), "the pace is forgotten");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_announced_quota_is_never_exceeded_even_over_an_hour() {
+    for window in [1, 60, 3600] {
+        let host = Windows::new(100, secs(window), true);
+        assert_eq!((host.batch(throttled(), 400, 50).await, host.refused()), (0, 0));
+        assert!(host.started.elapsed() < secs(3 * window + 2));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_delay_of_up_to_an_hour_is_waited_for_and_a_longer_one_ends_calls_at_once() {
+    let server = mock([limited(3600), limited(3600), status(200)]);
+    server.via(throttled().jitter(Jitter::None), get()).await.unwrap();
+    assert_eq!(server.times(), [0, 3_600_000, 7_200_000]);
+
+    for step in [limited(86_400), status(200).header("ratelimit", "\"day\";r=0;t=86400")] {
+        let (server, layer) = (mock([step]), throttled());
+        _ = server.via(layer.clone(), get()).await;
+        let error = server.via(layer, get()).await.unwrap_err();
+        assert_eq!(
+            (error.attempts(), error.retry_after(), error.is_timeout()),
+            (0, Some(secs(86_400)), false)
+        );
+        assert_eq!((server.sent(), server.elapsed()), (1, Duration::ZERO));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_whose_turn_cannot_come_before_its_deadline_ends_at_once() {
+    let (server, layer) = (mock([limited(30), status(200)]), throttled());
+    server.via(layer.clone(), post()).await.unwrap();
+    let error = server.via(layer.clone().deadline(secs(29)), get()).await.unwrap_err();
+    assert_eq!((error.reason(), server.elapsed()), (StopReason::Deadline, Duration::ZERO));
+    server.via(layer.deadline(secs(31)), get()).await.unwrap();
+    assert_eq!(server.times(), [0, 30_000]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_tenants_limit_never_holds_up_another() {
+    let by_path = throttled().rate_limit_key(|request| request.uri().path().to_owned());
+    type Tenant = fn(&str) -> Request<Body>;
+    let tenants: [(_, Tenant); 3] = [
+        (throttled(), |name| with_header(post(), "authorization", name)),
+        (throttled(), |name| {
+            with_header(with_header(post(), "x-api-key", name), "x-pad", &"x".repeat(5000))
+        }),
+        (by_path, |name| request(Method::POST, &format!("http://a.test/{name}"), Body::empty())),
+    ];
+    for (layer, tenant) in tenants {
+        let server = mock([limited(30), status(200)]);
+        for name in ["one", "two", "one"] {
+            server.via(layer.clone(), tenant(name)).await.unwrap();
+        }
+        assert_eq!(server.times(), [0, 0, 30_000]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn by_default_a_first_attempt_is_never_held() {
+    let (server, layer) = (mock([limited(5)]), steady());
+    let crowd = tokio::spawn(join_all((0..100).map(|_| layer.layer(server.clone()).send(get()))));
+    sleep(secs(8)).await;
+    let other = mock([status(200)]);
+    other.via(layer, get()).await.unwrap();
+    assert_eq!(other.elapsed(), Duration::ZERO);
+    assert!(crowd.await.unwrap().iter().all(Result::is_err) && server.elapsed() < secs(60));
+    assert!(server.sent() < 150, "{}", server.sent());
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_no_patience_a_named_delay_is_the_only_wait() {
+    let (server, layer) =
+        (mock([limited(1)]), steady().budget(Budget::default().patience(Duration::ZERO)));
+    join_all((0..100).map(|_| server.via(layer.clone(), get()))).await;
+    assert!(server.elapsed() <= secs(3), "{:?}", server.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiting_call_holds_no_permit_and_a_dropped_or_idle_one_strands_nobody() {
+    let (server, layer) = (mock([limited(5), status(200)]), throttled());
+    let client =
+        ServiceBuilder::new().layer(layer.clone()).concurrency_limit(1).service(server.clone());
+    client.send(post()).await.unwrap();
+
+    let (mut idle, mut dropped) = (Box::pin(client.send(get())), Box::pin(client.send(get())));
+    assert!(
+        futures_util::poll!(&mut idle).is_pending()
+            && futures_util::poll!(&mut dropped).is_pending()
+    );
+    let mut ready = ServiceExt::<Request<Body>>::ready_oneshot(client.clone()).await.unwrap();
+    let last = tokio::spawn(tower::Service::call(&mut ready, get()));
+    sleep(ms(1)).await;
+    assert_eq!(layer.hosts()[0].waiting, 3);
+    drop(dropped);
+    last.await.unwrap().unwrap();
+    assert!(server.elapsed() < secs(10));
+    idle.await.unwrap();
+    assert_eq!(layer.hosts()[0].waiting, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_gateway_at_twice_its_limit_does_not_queue_without_end() {
+    let (host, mut calls) = (Windows::new(20, secs(1), false), tokio::task::JoinSet::new());
+    let server = host.clone();
+    let client = throttled().layer(service_fn(move |_| server.step().run()));
+    for _ in 0..4800 {
+        calls.spawn(client.send(get()));
+        sleep(ms(25)).await;
+    }
+    let results = calls.join_all().await;
+    assert!(host.started.elapsed() < secs(130));
+    assert!(results.iter().filter(|result| result.is_ok()).count() > 1800);
+    assert!(results.iter().any(|result| {
+        result.as_ref().is_err_and(|error| error.reason() == StopReason::RateLimited)
+    }));
+}
+
+#[tokio::test(start_paused = true)]
+async fn operations_are_throttled_too() {
+    let (retrier, started) = (throttled().retries(0).retrier(), Instant::now());
+    let slow_down = |_: &&str| Verdict::Transient { delay: Some(secs(7)), unprocessed: true };
+    retrier.run(async || Err::<(), _>("slow down"), slow_down).await.unwrap_err();
+    assert_eq!(retrier.run(async || Ok(started.elapsed()), slow_down).await.unwrap(), secs(7));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiting_call_is_polled_as_rarely_in_a_long_queue_as_in_a_short_one() {
+    let polls_per_call = async |calls: usize| {
+        let (host, polls) = (Windows::new(100, secs(1), true), Arc::new(AtomicUsize::new(0)));
+        let client = throttled().layer(service_fn(move |_| host.step().run()));
+        client.send(get()).await.unwrap();
+        let counted = (0..calls).map(|_| {
+            let (mut call, polls) = (Box::pin(client.send(get())), polls.clone());
+            std::future::poll_fn(move |cx| {
+                polls.fetch_add(1, SeqCst);
+                call.as_mut().poll(cx)
+            })
+        });
+        assert!(
+            counted.collect::<tokio::task::JoinSet<_>>().join_all().await.iter().all(Result::is_ok)
+        );
+        polls.load(SeqCst) as f64 / calls as f64
+    };
+    let (short, long) = (polls_per_call(1000).await, polls_per_call(100_000).await);
+    assert!(long < short + 3.5, "{short} and {long}");
+}
