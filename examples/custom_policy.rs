@@ -1,11 +1,11 @@
-//! A policy for GitHub, which throttles with a 403, and for servers that send `x-should-retry`.
+//! A policy for GitHub, which throttles with a 403.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use axum::{Router, response::IntoResponse};
 use http::{Request, StatusCode};
 use tower::{BoxError, ServiceBuilder};
-use tower_http_retry::{Attempt, DefaultPolicy, Policy, RetryLayer, Verdict};
+use tower_http_retry::{Attempt, DefaultPolicy, Policy, RetryAfter, RetryLayer, Verdict};
 
 mod common;
 
@@ -13,10 +13,7 @@ struct GitHub;
 
 impl Policy for GitHub {
     fn classify(&self, attempt: &Attempt<'_>) -> Verdict {
-        let advice =
-            attempt.response().and_then(|response| response.headers().get("x-should-retry"));
         match (attempt.status(), attempt.retry_after()) {
-            _ if advice.is_some_and(|advice| advice == "false") => Verdict::Permanent,
             // A 403 that names no delay is a real refusal.
             (Some(StatusCode::FORBIDDEN), delay @ Some(_)) => {
                 Verdict::Transient { delay, unprocessed: true }
@@ -38,7 +35,9 @@ async fn main() -> Result<(), BoxError> {
         ))
         .await?;
 
+    // GitHub may ban a client that comes back before the time that it named.
     let retry = RetryLayer::new(GitHub)
+        .retry_after(RetryAfter::Strict)
         .on_retry(|attempt, delay| println!("{attempt}; retrying in {delay:.1?}"));
     let client = ServiceBuilder::new().layer(retry).service(common::client()?);
     let response = client.send(Request::get(url).body(String::new())?).await?;

@@ -83,12 +83,14 @@ async fn fetch(args: Args) -> Result<(StatusCode, usize), BoxError> {
     if let Some(deadline) = args.deadline {
         retry = retry.deadline(deadline);
     }
-    // The follower goes outside, so that each hop is retried alone and a POST is never repeated.
+    // A body gets as long as the head could have had.
+    let patience = args.timeout.saturating_mul(args.retries.saturating_add(1));
+    // The follower goes above the retries, so that each hop is retried alone and a POST is never repeated.
     let redirects = Standard::default()
         .and::<_, Full<Bytes>, RetryError>(clone_body_fn(|body: &Full<Bytes>| Some(body.clone())));
     let client = ServiceBuilder::new()
+        .layer(ResumeLayer::default().stall_timeout(args.timeout).patience(patience))
         .layer(FollowRedirectLayer::with_policy(redirects))
-        .layer(ResumeLayer::default().stall_timeout(args.timeout))
         .layer(retry)
         .service(common::client()?);
 

@@ -1,6 +1,11 @@
-//! An axum reverse proxy that retries, and streams both ways.
+//! An axum reverse proxy that retries, fails over between replicas, and streams both ways.
 
-use std::{net::SocketAddr, process::ExitCode};
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Duration,
+};
 
 use axum::{
     Router,
@@ -10,19 +15,27 @@ use axum::{
 };
 use clap::Parser;
 use http::{HeaderMap, StatusCode, Uri, Version, header};
+use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::net::TcpListener;
 use tower::{BoxError, ServiceBuilder};
-use tower_http_retry::{Retry, RetryLayer};
+use tower_http_retry::{Endpoints, Retry, RetryLayer, RetrySettings, StopReason};
 
 mod common;
 
 /// Forwards every request to an upstream server, and retries those that are safe to repeat.
 #[derive(Parser)]
 struct Args {
+    /// Retry settings, in TOML, or in JSON if the name ends in .json
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where to serve Prometheus metrics, such as 127.0.0.1:9090
+    #[arg(long, value_name = "ADDR")]
+    metrics: Option<SocketAddr>,
     /// Such as 127.0.0.1:8080
     listen_addr: SocketAddr,
-    /// An http or https URL; its path is put before each request's
-    upstream_url: String,
+    /// The http or https URL of each replica; its path is put before each request's
+    #[arg(required = true)]
+    upstream_url: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -33,29 +46,78 @@ struct Proxy {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let Err(error) = run(Args::parse()).await else { return ExitCode::SUCCESS };
-    eprintln!("{error}");
-    ExitCode::FAILURE
+    common::exit_code(run(Args::parse()).await)
 }
 
 async fn run(args: Args) -> Result<(), BoxError> {
-    let upstream = common::url(&args.upstream_url)?;
-    if upstream.query().is_some() {
-        return Err("bad URL: the upstream cannot have a query".into());
+    let upstreams =
+        args.upstream_url.iter().map(|url| common::url(url)).collect::<Result<Vec<_>, _>>()?;
+    let upstream = upstreams[0].clone();
+    let path = |uri: &Uri| uri.path().trim_end_matches('/').to_owned();
+    if upstreams.iter().any(|uri| uri.query().is_some()) {
+        return Err("bad URL: an upstream cannot have a query".into());
+    } else if upstreams.iter().any(|uri| path(uri) != path(&upstream)) {
+        return Err("bad URL: the upstreams must all have the same path".into());
     }
-    let retry = RetryLayer::default()
+
+    let mut retry = RetryLayer::default()
         .return_last_response()
         .on_retry(|attempt, delay| eprintln!("{attempt}; retrying in {delay:.1?}"));
-    let client = ServiceBuilder::new().layer(retry).service(common::client()?);
-    let listener = TcpListener::bind(args.listen_addr)
-        .await
-        .map_err(|e| format!("cannot listen on {}: {e}", args.listen_addr))?;
+    if upstreams.len() > 1 {
+        let origin = |uri: Uri| {
+            let mut parts = uri.into_parts();
+            parts.path_and_query = Some(http::uri::PathAndQuery::from_static("/"));
+            parts
+        };
+        retry = retry.endpoints(Endpoints::balanced(upstreams.into_iter().map(origin))?);
+    }
+    if let Some(file) = &args.config {
+        retry = retry
+            .settings(read_settings(file).map_err(|error| format!("{}: {error}", file.display()))?);
+    }
+    let metrics = match args.metrics {
+        Some(addr) => Some(listen(addr).await?),
+        None => None,
+    };
+    let listener = listen(args.listen_addr).await?;
     println!("listening on {}", listener.local_addr()?);
-    Ok(axum::serve(
-        listener,
-        Router::new().fallback(forward).with_state(Proxy { client, upstream }),
-    )
-    .await?)
+    if let Some(metrics) = metrics {
+        serve_metrics(metrics)?;
+        retry = retry.record_metrics();
+    }
+
+    let client = ServiceBuilder::new().layer(retry).service(common::client()?);
+    let app = Router::new().fallback(forward).with_state(Proxy { client, upstream });
+    Ok(axum::serve(listener, app).await?)
+}
+
+async fn listen(addr: SocketAddr) -> Result<TcpListener, String> {
+    TcpListener::bind(addr).await.map_err(|error| format!("cannot listen on {addr}: {error}"))
+}
+
+fn read_settings(file: &Path) -> Result<RetrySettings, BoxError> {
+    let text = std::fs::read_to_string(file)?;
+    let text = text.trim_start_matches('\u{feff}');
+    match file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
+        true => Ok(serde_json::from_str(text)?),
+        false => Ok(toml::from_str(text)?),
+    }
+}
+
+fn serve_metrics(listener: TcpListener) -> Result<(), BoxError> {
+    let metrics = PrometheusBuilder::new().install_recorder()?;
+    let upkeep = metrics.clone();
+    // Without this, the histogram's samples would pile up between scrapes.
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(Duration::from_secs(5)).await;
+            upkeep.run_upkeep();
+        }
+    });
+    println!("metrics on {}", listener.local_addr()?);
+    let app = Router::new().fallback(move || std::future::ready(metrics.render()));
+    tokio::spawn(axum::serve(listener, app).into_future());
+    Ok(())
 }
 
 async fn forward(State(proxy): State<Proxy>, mut request: Request) -> Response {
@@ -82,8 +144,14 @@ async fn forward(State(proxy): State<Proxy>, mut request: Request) -> Response {
         }
         Err(error) => {
             eprintln!("{error}");
-            if error.is_timeout() { StatusCode::GATEWAY_TIMEOUT } else { StatusCode::BAD_GATEWAY }
-                .into_response()
+            match error.reason() {
+                _ if error.is_timeout() => StatusCode::GATEWAY_TIMEOUT,
+                StopReason::CircuitOpen | StopReason::RateLimited => {
+                    StatusCode::SERVICE_UNAVAILABLE
+                }
+                _ => StatusCode::BAD_GATEWAY,
+            }
+            .into_response()
         }
     }
 }

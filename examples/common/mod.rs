@@ -1,14 +1,14 @@
 //! What the command-line examples share.
 #![allow(dead_code)]
 
-use std::{error::Error, iter};
+use std::{error::Error, iter, process::ExitCode, time::Duration};
 
 use http::Uri;
 use http_body::Body;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
     client::legacy::{Client, connect::HttpConnector},
-    rt::TokioExecutor,
+    rt::{TokioExecutor, TokioTimer},
 };
 use tower::BoxError;
 
@@ -18,12 +18,22 @@ pub(crate) type HttpsClient<B> = Client<HttpsConnector<HttpConnector>, B>;
 pub(crate) fn client<B: Body<Data: Send> + Send>() -> Result<HttpsClient<B>, BoxError> {
     #[allow(deprecated, reason = "ring builds much faster than aws-lc")]
     let provider = tokio_rustls::rustls::crypto::ring::default_provider();
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    // The time is shared between a name's addresses, so one that drops packets is passed over.
+    tcp.set_connect_timeout(Some(Duration::from_secs(5)));
     let connector = HttpsConnectorBuilder::new()
         .with_provider_and_native_roots(provider)?
         .https_or_http()
         .enable_all_versions()
-        .build();
-    Ok(Client::builder(TokioExecutor::new()).build(connector))
+        .wrap_connector(tcp);
+    Ok(Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector))
+}
+
+pub(crate) fn exit_code(result: Result<(), BoxError>) -> ExitCode {
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    eprintln!("{error}");
+    ExitCode::FAILURE
 }
 
 /// Checks a URL. The messages leave it out, since it may hold a secret.
@@ -48,7 +58,9 @@ pub(crate) fn url(text: &str) -> Result<Uri, String> {
 pub(crate) fn body_error(error: BoxError) -> String {
     let root = iter::successors(Some(&*error as &dyn Error), |&error| error.source()).last();
     match root.map(ToString::to_string) {
-        Some(root) if !error.to_string().contains(&root) => format!("{error}: {root}"),
+        Some(root) if error.is::<hyper::Error>() && !error.to_string().contains(&root) => {
+            format!("{error}: {root}")
+        }
         _ => error.to_string(),
     }
 }

@@ -12,7 +12,7 @@ use crate::{
 /// With no deadline set, the longest silence of an attempt that no retry can follow.
 const SILENCE: Duration = Duration::from_secs(2 * 60);
 /// The same for a POST, whose answer cannot be had again.
-const WRITE_SILENCE: Duration = Duration::from_secs(10 * 60);
+pub(crate) const WRITE_SILENCE: Duration = Duration::from_secs(10 * 60);
 
 /// The kind of thing that is retried.
 #[derive(Clone, Copy, PartialEq)]

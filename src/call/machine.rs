@@ -32,7 +32,7 @@ use super::{
 use crate::{
     error::{BoxFuture, Details, Explained, RetryError, TimedOut},
     host::{Answer, Ask, LONGEST_WAIT, Lane, Refusal},
-    policy::{Attempt, Outcome, Policy, Verdict, safety::Repeat},
+    policy::{Attempt, Outcome, Policy, Verdict, errors, safety::Repeat},
     replay::{Reader, Replayable, Replayer, RequestHead},
     settings::RetryAfter,
     stats::{RetryStats, StopReason},
@@ -418,6 +418,13 @@ impl Call {
         body: &Replayer<B>,
         now: Time,
     ) -> Next {
+        // What no retry at one member can help, another member may.
+        let member_is_unusable = matches!(verdict, Verdict::Permanent)
+            && self.record(config).route.is_in_group()
+            && self.attempt(config, outcome).error().is_some_and(errors::is_unusable_host);
+        if member_is_unusable {
+            verdict = Verdict::transient(&self.attempt(config, outcome));
+        }
         let mut no_retry = Some(StopReason::Permanent);
         if let Verdict::Transient { unprocessed, .. } = &mut verdict {
             let attempt = self.attempt(config, outcome);
@@ -428,6 +435,9 @@ impl Call {
             no_retry = self.no_retry(*unprocessed, body);
         }
         self.report(config, outcome, &verdict, no_retry.is_none(), now);
+        if member_is_unusable && !self.record(config).route.can_fail_over() {
+            no_retry = Some(StopReason::Permanent);
+        }
 
         let timed_out = outcome.timed_out();
         let reason = match (verdict, no_retry) {

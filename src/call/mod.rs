@@ -22,6 +22,6 @@ pub use self::neighbours::ResendCount;
 pub(crate) use self::{
     config::{Config, Predicate, Setup},
     driver::Driver,
-    limits::{Client, Limits},
+    limits::{Client, Limits, WRITE_SILENCE},
     transport::{Inspect, Reply, ServiceTransport, Transport, outcome},
 };

@@ -29,18 +29,24 @@ pub(crate) struct Resumed {
 pub(crate) struct HedgeLink {
     /// The group, and the member that the first copy goes to.
     pub(super) group: Option<(Endpoints, Budget, Key)>,
+    #[cfg_attr(not(feature = "metrics"), allow(dead_code))]
     pub(super) metered: bool,
     pub(super) winner: Mutex<Option<Lease>>,
 }
 
 impl HedgeLink {
-    pub(crate) fn group_key(&self) -> Option<Key> {
-        Some(self.group.as_ref()?.0.key)
+    /// The group, unless a layer in between has sent the request to another `host`.
+    fn group(&self, host: Key) -> Option<&(Endpoints, Budget, Key)> {
+        self.group.as_ref().filter(|(.., first)| *first == host)
+    }
+
+    pub(crate) fn group_key(&self, host: Key) -> Option<Key> {
+        Some(self.group(host)?.0.key)
     }
 
     /// A member for the second copy, and another one if it can be.
-    pub(crate) fn other_member(&self) -> Option<Lease> {
-        let (group, budget, first) = self.group.as_ref()?;
+    pub(crate) fn other_member(&self, host: Key) -> Option<Lease> {
+        let (group, budget, first) = self.group(host)?;
         let choice = Choice { tried: &[*first], stay: None, repeatable: false };
         Some(group.choose(budget, &choice, Time::now()))
     }

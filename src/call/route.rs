@@ -108,6 +108,11 @@ impl Route {
 
     /// Asks for leave to retry an attempt that is still in flight. It waits for as long as it takes.
     pub(super) fn ask_to_cut(&mut self, ask: Ask, waker: &Waker, now: Time) -> Answer {
+        let limit = self.limit.as_ref().filter(|_| ask.throttle);
+        if limit.is_some_and(|limit| self.budget.is_holding_back(limit.key(), now)) {
+            self.withdraw();
+            return Answer::Wait(Time::Never);
+        }
         self.ask_health(Ask { lane: Lane::Cut, backoff: Duration::MAX, ..ask }, Some(waker), now)
     }
 
@@ -224,29 +229,33 @@ impl Route {
         if let Some(member) = member.as_ref().filter(|_| !is_limit) {
             self.report_to_member(config, member, &report, now);
         }
-        if report.failure.is_some() || report.quota.is_some() {
-            self.name(request);
-        }
-        let name = || match (&self.group, &self.name, &member) {
-            (Some(group), _, Some(_)) => Some(group.name()),
-            (_, None, _) => Origin::of_request(request).map(Origin::name),
-            (_, name, _) => name.clone(),
+        // A healthy host's name is never needed. A group's must not be read under a table's lock.
+        let is_news = report.failure.is_some()
+            || report.quota.is_some()
+            || self.budget.health().may_hold(host);
+        let name = match (&self.group, &member) {
+            _ if !is_news => None,
+            (Some(group), Some(_)) => Some(group.name()),
+            _ => self.name(request),
         };
         let (health, limits) = (self.budget.health(), self.budget.limits());
         let mut changes = [None; 2];
         if is_limit {
             self.health.hand_in(health);
         } else {
-            changes[0] = self.health.report(health, &report, retrying, name, now);
+            changes[0] = self.health.report(health, &report, retrying, name.as_ref(), now);
         }
-        if is_limit || report.failure.is_none() && limits.may_hold(host) {
+        let may_be_limit = report.throttle && report.failure == Some(Failure::Overload);
+        if is_limit || may_be_limit || report.failure.is_none() && limits.may_hold(host) {
+            let report =
+                Report { shedding: may_be_limit && self.budget.is_shedding(host), ..report };
             let ticket = self.limit.get_or_insert_with(|| limit_ticket(config, request, host));
-            changes[1] = ticket.report(limits, &report, retrying, name, now);
+            changes[1] = ticket.report(limits, &report, retrying, name.as_ref(), now);
         } else if let Some(ticket) = &mut self.limit {
             ticket.hand_in(limits);
         }
         for change in changes.into_iter().flatten() {
-            events::host_changed(config, host, name().as_deref(), change);
+            events::host_changed(config, host, name.as_deref(), change);
         }
     }
 

@@ -45,8 +45,8 @@ impl<B: Replayable> Race<B> {
     pub(super) fn new(hedging: Arc<Hedging>, request: &mut Request<B>) -> Self {
         let (head, replay) = (RequestHead::of(request), request.body().replay());
         let body = Replayer::new(&head, request.body_mut(), Some(replay), hedging.replay_limit);
-        let group = link(&head).and_then(HedgeLink::group_key);
-        let host = group.unwrap_or_else(|| Key::of_request(&head, hedging.unnamed_host));
+        let host = Key::of_request(&head, hedging.unnamed_host);
+        let host = link(&head).and_then(|link| link.group_key(host)).unwrap_or(host);
         Self { hedging, host, head, body }
     }
 
@@ -122,7 +122,8 @@ impl<B: Replayable> Race<B> {
         let mut request = Request::from_parts(self.head.to_parts(), self.body.copy()?);
         // The first copy must not be left behind by a hedge that may yet fail.
         self.body.upload.prefer(Reader::First);
-        let member = link(&self.head).and_then(HedgeLink::other_member);
+        let host = Key::of_request(&self.head, self.hedging.unnamed_host);
+        let member = link(&self.head).and_then(|link| link.other_member(host));
         member.iter().for_each(|member| member.address(request.uri_mut()));
         link(&self.head).into_iter().for_each(|link| events::hedge_sent(link, request.uri()));
         Some(Second { response: service.call(request), sent: Time::now(), member })

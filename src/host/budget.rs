@@ -117,6 +117,15 @@ impl Budget {
         }
     }
 
+    pub(crate) fn is_shedding(&self, host: Key) -> bool {
+        self.health().update(host, |gate| gate.rules.is_shedding())
+    }
+
+    /// Whether an attempt would have to wait under this rate limit.
+    pub(crate) fn is_holding_back(&self, limit: Key, now: Time) -> bool {
+        self.limits().update(limit, |gate| gate.queue.len() > 0 || gate.rules.paused_until() > now)
+    }
+
     /// Keeps `guard` for as long as the host is down.
     #[cfg_attr(not(feature = "metrics"), allow(dead_code))]
     pub(crate) fn keep_while_down(&self, host: Key, guard: Box<dyn Any + Send>) {

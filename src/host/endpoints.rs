@@ -48,6 +48,7 @@ pub struct Endpoints {
 #[derive(Default)]
 struct Group {
     members: Vec<Arc<Member>>,
+    name: Arc<str>,
     /// Where the search for a member starts, so that equals take turns.
     turn: usize,
     last_repeatable: Time,
@@ -121,6 +122,8 @@ impl Endpoints {
         let mut group = lock(&self.group);
         let known = |new: &Member| group.members.iter().find(|old| old.key == new.key).cloned();
         group.members = members.into_iter().map(|new| known(&new).unwrap_or(new)).collect();
+        group.name =
+            group.members.iter().map(|member| &*member.name).collect::<Vec<_>>().join(",").into();
         Ok(())
     }
 
@@ -130,8 +133,7 @@ impl Endpoints {
     }
 
     pub(crate) fn name(&self) -> Arc<str> {
-        let group = lock(&self.group);
-        group.members.iter().map(|member| &*member.name).collect::<Vec<_>>().join(",").into()
+        lock(&self.group).name.clone()
     }
 
     /// The standing of the best member that is not among those `tried`, and not aside.

@@ -20,6 +20,7 @@ pub(crate) struct Gate<R> {
     pub(super) queue: Queue,
     /// How many tickets have joined.
     calls: u32,
+    in_flight: u32,
     /// Dropped when the host is back, or forgotten.
     pub(super) while_down: Option<Box<dyn Any + Send>>,
 }
@@ -36,7 +37,12 @@ impl<R: Rules> Entry for Gate<R> {
 
 impl<R: Rules> Gate<R> {
     fn crowd(&self) -> Crowd {
-        Crowd { calls: self.calls, waiting: self.queue.len() }
+        Crowd { calls: self.calls, waiting: self.queue.len(), in_flight: self.in_flight }
+    }
+
+    fn take_back(&mut self, permit: Permit) {
+        self.in_flight -= 1;
+        self.rules.give_back(permit);
     }
 
     fn forget_if_stale(&mut self, now: Time) {
@@ -81,7 +87,10 @@ impl<R: Rules> Gate<R> {
         if let Some(refusal) = self.rules.refuses(ask, ahead, now) {
             return Err(Answer::Refused(refusal));
         }
-        let answering = !ask.patience.is_zero() && now - self.rules.last_served() < ask.patience;
+        // A slow host is given the time to answer the attempts that are on their way.
+        let answering = now - self.rules.last_served() < ask.patience
+            || self.in_flight > 0 && self.rules.expects_success(now);
+        let answering = answering && !ask.patience.is_zero();
         let expired = now >= wait.expires;
         if is_new && self.queue.is_full() {
             return Err(Answer::Refused(Refusal::QueueFull));
@@ -155,8 +164,13 @@ impl Ticket {
                 _ => {}
             }
             self.granted = answer.as_ref().ok().copied();
+            gate.in_flight += u32::from(self.granted.is_some());
             answer.err().unwrap_or(Answer::Go)
         })
+    }
+
+    pub(crate) fn key(&self) -> Key {
+        self.key
     }
 
     pub(crate) fn is_waiting(&self) -> bool {
@@ -173,7 +187,7 @@ impl Ticket {
         gates: &Table<Gate<R>>,
         report: &Report,
         stays: bool,
-        name: impl FnOnce() -> Option<Arc<str>>,
+        name: Option<&Arc<str>>,
         now: Time,
     ) -> Option<Change> {
         let permit = self.in_flight.take();
@@ -184,9 +198,10 @@ impl Ticket {
             if stays {
                 self.join(gate, now);
             }
-            if gate.name.is_none() && (report.failure.is_some() || report.quota.is_some()) {
-                gate.name = name();
+            if gate.name.is_none() {
+                gate.name = name.cloned();
             }
+            gate.in_flight -= u32::from(permit.is_some());
             let change = gate.hear(report, permit.unwrap_or_default(), now);
             if report.failure.is_none() {
                 self.part(gate);
@@ -218,12 +233,12 @@ impl Ticket {
 
     fn part<R: Rules>(&mut self, gate: &mut Gate<R>) {
         gate.calls -= u32::from(std::mem::take(&mut self.joined));
-        self.in_flight.take().into_iter().for_each(|permit| gate.rules.give_back(permit));
+        self.in_flight.take().into_iter().for_each(|permit| gate.take_back(permit));
         self.withdraw_from(gate);
     }
 
     fn withdraw_from<R: Rules>(&mut self, gate: &mut Gate<R>) {
-        self.granted.take().into_iter().for_each(|permit| gate.rules.give_back(permit));
+        self.granted.take().into_iter().for_each(|permit| gate.take_back(permit));
         self.wait.take().into_iter().for_each(|wait| gate.queue.leave(wait.place));
         gate.queue.wake_first(Time::now);
     }

@@ -11,8 +11,10 @@ use crate::{policy::Failure, time::Time};
 
 /// After this many successes in a row, each earns a whole token.
 const PLAINLY_WELL: u32 = 20;
-/// A timeout after this many failures in a row shows a stall, and not just a flaky host.
+/// This many failures in a row show an outage or a stall, and not just a flaky or busy host.
 const STALL: u32 = 10;
+/// A host that is down fails its attempts more often than this.
+const NO_BAD_NEWS: Duration = Duration::from_secs(2);
 /// When every caller is waiting, only a probe can bring news. This is the longest to go without.
 const MAX_SILENCE: Duration = Duration::from_secs(5);
 
@@ -30,6 +32,12 @@ pub(crate) struct Health {
 impl Health {
     pub(super) fn failed_lately(&self) -> bool {
         self.last_news != Time::LongAgo && self.successes_in_a_row < PLAINLY_WELL
+    }
+
+    /// Whether the host has used up the tokens for overload while it was also answering.
+    pub(super) fn is_shedding(&self) -> bool {
+        self.tokens[Lane::Overload as usize].is_empty(Lane::Overload)
+            && self.breaker.failures_in_a_row < STALL
     }
 
     fn needs_no_token(&self, ask: &Ask, crowd: Crowd) -> bool {
@@ -81,7 +89,7 @@ impl Rules for Health {
         match permit {
             Permit::Token(lane) => self.tokens[lane as usize].give_back(),
             Permit::Probe(lane) => self.tokens[lane as usize].unprobe(),
-            Permit::Free | Permit::Turn { .. } => {}
+            Permit::Free | Permit::Turn => {}
         }
     }
 
@@ -117,6 +125,10 @@ impl Rules for Health {
 
     fn last_served(&self) -> Time {
         self.last_success
+    }
+
+    fn expects_success(&self, now: Time) -> bool {
+        now - self.last_news >= NO_BAD_NEWS
     }
 
     fn remembers(&self) -> bool {

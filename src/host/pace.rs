@@ -6,10 +6,20 @@ use super::{
     quota::Allowance,
     rules::{Ask, Change, Crowd, FORGET_AFTER, Permit, Refusal, Report, Rules},
 };
-use crate::time::Time;
+use crate::{
+    policy::{Failure, hints::Quota},
+    time::Time,
+};
 
 /// The longest that `throttle` waits for a host with no deadline set. GitHub's window is an hour.
 pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(65 * 60);
+/// A host is asked again after a little more than a day, whatever it said.
+const LONGEST_PAUSE: Duration = Duration::from_secs(25 * 60 * 60);
+/// For this long after a host is seen to shed load, its 503s count as refusals. nginx limits a rate
+/// that way. They cannot always count, since slowing down does not help a host that is just flaky.
+const SHEDDING: Duration = Duration::from_secs(30);
+/// After this long with no refusal, the limit is further off than it was.
+const CALM: Duration = Duration::from_secs(20);
 /// Up to this many retries simply go when their own delay is over.
 const SMALL_CROWD: u32 = 20;
 /// The delay that a limit is taken to mean when it names none.
@@ -28,12 +38,12 @@ pub(crate) struct Pace {
     /// Set while the limit is being met.
     limit: Option<Limit>,
     quota: Allowance,
-    in_flight: u32,
     /// How many attempts the host has accepted since `counting_since`, for the first guess.
     accepted: u32,
     counting_since: Option<Time>,
     last_served: Time,
     last_news: Time,
+    shedding_until: Time,
 }
 
 struct Limit {
@@ -51,6 +61,11 @@ struct Limit {
     /// How many paced attempts have been accepted, and refused, since the last cut.
     since_cut: (u32, u32),
     cuts_in_a_row: u32,
+    /// No refusal has yet shown where the limit lies.
+    searching: bool,
+    /// Only 503s have shown it.
+    inferred: bool,
+    first_turn_since_cut: Option<Time>,
     last_turn: Time,
     paused_until: Time,
     /// Too many calls are retrying for them to simply go.
@@ -65,7 +80,7 @@ impl Limit {
 
     /// How much the rate grows in a second. It must not run ahead of the news of its effect.
     fn growth(&self, fast: bool) -> f64 {
-        let growth = if fast || self.last_cut.is_none() { FAST_GROWTH } else { SLOW_GROWTH };
+        let growth = if fast || self.searching { FAST_GROWTH } else { SLOW_GROWTH };
         growth.powf(1.0 / self.round_trip.as_secs_f64().max(1.0))
     }
 
@@ -80,10 +95,12 @@ impl Limit {
             return Err(due);
         }
         self.last_turn = if now - due < CATCH_UP { due } else { now };
+        self.first_turn_since_cut.get_or_insert(now);
         if others_wait {
             // Retries get only what first attempts leave, which is all of it once none is refused.
             let alone = !ask.throttle && now > self.clear_at + USUAL_DELAY;
-            let (growth, seconds) = (self.growth(alone), interval.as_secs_f64());
+            let (growth, seconds) =
+                (self.growth(alone || now > self.clear_at + CALM), interval.as_secs_f64());
             self.rate = (growth.powf(seconds.min(1.0)) / seconds).min(MAX_RATE);
         }
         Ok(())
@@ -98,7 +115,13 @@ impl Limit {
         let share = 1.0 - f64::from(refused) / (f64::from(accepted) + f64::from(refused) + 10.0);
         self.rate *= (then * share.min(CUT.1)).max(CUT.0);
         self.last_cut = Some(now);
+        // An earlier turn that has not been refused by now was accepted, however slow its answer.
+        if self.first_turn_since_cut.take().is_some_and(|first| sent > first + self.round_trip) {
+            self.cuts_in_a_row = 0;
+        }
         self.cuts_in_a_row = self.cuts_in_a_row.saturating_add(1);
+        // Refusals that no cut stops are an outage, and say nothing of the limit.
+        self.searching = self.cuts_in_a_row >= 3;
     }
 
     /// The least time in which `calls` can leave, if the rate only ever grows.
@@ -144,7 +167,7 @@ impl Pace {
     }
 
     fn refused(&mut self, report: &Report, paced: bool, now: Time) -> Option<Change> {
-        let delay = report.delay.unwrap_or(USUAL_DELAY);
+        let delay = report.delay.unwrap_or(USUAL_DELAY).min(LONGEST_PAUSE);
         let is_news = self.limit.is_none();
         let limit = self.limit.get_or_insert(Limit {
             rate: 1.0,
@@ -153,14 +176,18 @@ impl Pace {
             first_met: now,
             last_met: now,
             last_cut: None,
+            first_turn_since_cut: None,
             last_turn: Time::LongAgo,
             paused_until: Time::LongAgo,
             clear_at: now,
             since_cut: (0, 0),
             cuts_in_a_row: 0,
+            searching: true,
+            inferred: true,
             crowded: false,
         });
         (limit.last_met, limit.delay) = (now, limit.delay.max(delay.min(LONGEST_WAIT)));
+        limit.inferred &= report.failure == Some(Failure::Overload);
         limit.round_trip = now - report.sent;
         limit.clear_at = now + delay + limit.round_trip.saturating_mul(2);
         if is_news {
@@ -199,7 +226,7 @@ impl Rules for Pace {
 
     fn admit(&mut self, ask: &Ask, crowd: Crowd, now: Time) -> Result<Permit, Time> {
         if ask.throttle {
-            self.quota.admit(self.in_flight, now)?;
+            self.quota.admit(crowd.in_flight, now)?;
         }
         let mut paced = false;
         if let Some(limit) = &mut self.limit {
@@ -211,8 +238,7 @@ impl Rules for Pace {
                 limit.take_turn(ask, crowd.waiting > 0, now)?;
             }
         }
-        self.in_flight += 1;
-        Ok(Permit::Turn { paced })
+        Ok(if paced { Permit::Turn } else { Permit::Free })
     }
 
     fn refuses(&self, ask: &Ask, ahead: usize, now: Time) -> Option<Refusal> {
@@ -225,23 +251,23 @@ impl Rules for Pace {
         too_late.then_some(Refusal::TooLate(pause.saturating_add(queue)))
     }
 
-    fn give_back(&mut self, permit: Permit) {
-        self.in_flight -= u32::from(permit != Permit::Free);
-    }
-
     fn hear(&mut self, report: &Report, permit: Permit, crowd: Crowd, now: Time) -> Option<Change> {
-        self.give_back(permit);
         self.counting_since.get_or_insert(report.sent);
         if report.throttle || report.failure.is_some() {
             self.last_news = now;
         }
         if let Some(quota) = report.quota {
-            self.quota.hear(quota, report.sent, now);
+            self.quota.hear(
+                Quota { reset: quota.reset.min(LONGEST_PAUSE), ..quota },
+                report.sent,
+                now,
+            );
         }
-        let paced = permit == Permit::Turn { paced: true };
+        let paced = permit == Permit::Turn;
         if report.failure.is_none() {
             let forgotten = |limit: &mut Limit| {
-                crowd.waiting == 0 && now > limit.last_met + limit.delay + FORGET_AFTER
+                limit.inferred && now >= self.shedding_until
+                    || crowd.waiting == 0 && now > limit.last_met + limit.delay + FORGET_AFTER
             };
             if self.limit.take_if(forgotten).is_some() {
                 (self.accepted, self.counting_since) = (0, Some(now));
@@ -249,9 +275,16 @@ impl Rules for Pace {
             self.accepted(paced, now);
             return None;
         }
+        if report.shedding {
+            self.shedding_until = now + SHEDDING;
+        }
+        if report.failure == Some(Failure::Overload) && now >= self.shedding_until {
+            return None;
+        }
         // The quota says all that there is to learn from a refusal that it explains.
         let explained = report.quota.is_some_and(|quota| {
-            quota.left == 0 && report.delay.is_none_or(|delay| delay <= quota.reset + USUAL_DELAY)
+            quota.left == 0
+                && report.delay.is_none_or(|delay| delay <= quota.reset.saturating_add(USUAL_DELAY))
         });
         if explained { None } else { self.refused(report, paced, now) }
     }
@@ -260,6 +293,11 @@ impl Rules for Pace {
         let turn = self.limit.as_ref().map_or(Duration::ZERO, Limit::interval);
         let slow_turn = if turn > USUAL_DELAY { turn } else { Duration::ZERO };
         (self.last_served + slow_turn).max(self.quota.reset)
+    }
+
+    /// Refusals come quickly, so an attempt that is still out has most likely been accepted.
+    fn expects_success(&self, _: Time) -> bool {
+        true
     }
 
     fn remembers(&self) -> bool {

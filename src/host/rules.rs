@@ -27,13 +27,16 @@ pub(crate) trait Rules: Default {
     fn refuses(&self, ask: &Ask, ahead: usize, now: Time) -> Option<Refusal>;
 
     /// Takes back a permit whose attempt was not sent, or was cancelled.
-    fn give_back(&mut self, permit: Permit);
+    fn give_back(&mut self, _: Permit) {}
 
     /// Hears how an attempt went.
     fn hear(&mut self, report: &Report, permit: Permit, crowd: Crowd, now: Time) -> Option<Change>;
 
-    /// The last time at which the waiting calls had reason to hope. It may lie ahead.
+    /// The last time at which the host served a call of the kind that waits. It may lie ahead.
     fn last_served(&self) -> Time;
+
+    /// Whether the attempts in flight are likely to succeed, though none has yet.
+    fn expects_success(&self, now: Time) -> bool;
 
     /// Whether the rules know anything that they would not know afresh.
     fn remembers(&self) -> bool;
@@ -83,6 +86,8 @@ impl Lane {
 pub(crate) struct Crowd {
     pub(super) calls: u32,
     pub(super) waiting: usize,
+    /// Attempts that were let through, and have not been heard of.
+    pub(super) in_flight: u32,
 }
 
 /// What an attempt was let through on.
@@ -92,10 +97,8 @@ pub(crate) enum Permit {
     Free,
     Token(Lane),
     Probe(Lane),
-    /// A place among the attempts in flight under a rate limit, and perhaps a turn of its pace.
-    Turn {
-        paced: bool,
-    },
+    /// A turn of a rate limit's pace.
+    Turn,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -118,6 +121,8 @@ pub(crate) struct Report {
     pub(crate) delay: Option<Duration>,
     pub(crate) quota: Option<Quota>,
     pub(crate) throttle: bool,
+    /// The host is turning so many requests away, among its answers, that it must have a limit.
+    pub(crate) shedding: bool,
     /// The host is one of a group's members, so there are others to turn to.
     pub(crate) member: bool,
 }

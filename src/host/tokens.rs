@@ -44,8 +44,12 @@ impl Tokens {
         self.spent <= 0
     }
 
+    pub(super) fn is_empty(&self, lane: Lane) -> bool {
+        self.spent + TOKEN > terms(lane).capacity
+    }
+
     pub(super) fn take(&mut self, lane: Lane) -> bool {
-        let available = self.spent + TOKEN <= terms(lane).capacity;
+        let available = !self.is_empty(lane);
         self.spent += TOKEN * i64::from(available);
         available
     }

@@ -136,6 +136,16 @@ fn http2(error: &h2::Error) -> ErrorClass {
     }
 }
 
+/// Whether no connection could be made, for a reason that will not pass, such as a bad certificate.
+pub(crate) fn is_unusable_host(_error: &DynError) -> bool {
+    #[cfg(feature = "hyper")]
+    return chain(_error).any(|link| {
+        link.downcast_ref().is_some_and(hyper_util::client::legacy::Error::is_connect)
+    }) && !ErrorClass::of(_error, false).transient;
+    #[cfg(not(feature = "hyper"))]
+    false
+}
+
 /// The status that a reqwest middleware below turned into an error.
 pub(crate) fn status(_error: &DynError) -> Option<http::StatusCode> {
     #[cfg(feature = "reqwest")]

@@ -14,7 +14,7 @@ use tower::BoxError;
 
 use super::{
     part::{Missing, Part, Piece},
-    range::Span,
+    range::{Span, unsatisfied_length},
     rest::{Rest, Timeouts},
 };
 use crate::{
@@ -208,12 +208,16 @@ impl<R: Body<Error: Into<BoxError>>> ResumeBody<R> {
     fn accept(&mut self, answer: Response<R>) -> Result<State<R>, BoxError> {
         let (head, body) = answer.into_parts();
         let missing = &mut self.missing;
+        let version = &self.rest.as_ref().expect("it was asked").version;
         // Only this tells where a file ends whose length no answer has given.
-        let open_ended = missing.span.end.is_none() && !missing.needs_checking();
-        if head.status == StatusCode::RANGE_NOT_SATISFIABLE && open_ended {
+        if head.status == StatusCode::RANGE_NOT_SATISFIABLE
+            && missing.span.end.is_none()
+            && !missing.needs_checking()
+            && unsatisfied_length(&head.headers) == Some(missing.span.start)
+            && !version.has_another_etag(&head.headers)
+        {
             return Ok(State::Complete);
         }
-        let version = &self.rest.as_ref().expect("it was asked").version;
         let holds = version
             .check(&missing.with_overlap(), head.status, &head.headers, body.size_hint().exact())
             .map_err(|why| Explained::permanent(format!("cannot resume the download: {why}")))?;

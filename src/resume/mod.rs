@@ -28,7 +28,7 @@ use self::{
     rest::{Rest, Timeouts},
 };
 use crate::{
-    call::events::OnResume,
+    call::{WRITE_SILENCE, events::OnResume},
     replay::{Replayable, Replayer, RequestHead},
     settings::RetryOptions,
     stats::RetryStats,
@@ -113,8 +113,12 @@ impl ResumeLayer {
                 (Version::named(&from.validator)?, Span { start: from.offset, ..Span::default() });
             version.ask(&wanted, request.headers_mut()).ok().map(|()| (version, wanted))
         });
+        let Self { mut timeouts, on_resume } = self.clone();
+        if !request.method().is_idempotent() {
+            // Its answer cannot be had again.
+            timeouts.patience = timeouts.patience.max(WRITE_SILENCE);
+        }
         let response = service.call(request);
-        let Self { timeouts, on_resume } = self.clone();
         async move {
             let mut response = response.await?;
             let mut continued = None;

@@ -45,7 +45,8 @@ impl Missing {
     }
 
     /// Compares the bytes from `at` on with those that the caller has had.
-    fn check_overlap(&mut self, at: u64, data: &[u8]) -> Result<(), BoxError> {
+    /// A match with a part that `has_length`, and so was not decoded, settles it for good.
+    fn check_overlap(&mut self, at: u64, data: &[u8], has_length: bool) -> Result<(), BoxError> {
         let (from, Some(tail)) = (self.with_overlap().start, &self.tail) else { return Ok(()) };
         let skip = |bytes: u64, len: usize| bytes.min(len as u64) as usize;
         let ours = &tail[skip(at.saturating_sub(from), tail.len())..];
@@ -56,7 +57,7 @@ impl Missing {
                  perhaps because they were decompressed",
             ));
         }
-        if theirs.len() >= ours.len() && !theirs.is_empty() {
+        if has_length && theirs.len() >= ours.len() && !theirs.is_empty() {
             self.tail = None;
         }
         Ok(())
@@ -110,7 +111,7 @@ impl<R: Body<Error: Into<BoxError>>> Part<R> {
                 }
                 // A part's trailers would tell the caller that the whole body is over.
                 Err(trailers) => {
-                    Some(trailers).filter(|_| self.is_first && self.holds.len().unwrap_or(0) == 0)
+                    Some(trailers).filter(|_| self.is_first && missing.span.len().unwrap_or(0) == 0)
                 }
             };
             if let Some(frame) = frame {
@@ -129,7 +130,7 @@ impl<R: Body<Error: Into<BoxError>>> Part<R> {
         }
         self.holds.start += len;
         if !self.is_first {
-            missing.check_overlap(at, &data)?;
+            missing.check_overlap(at, &data, self.holds.end.is_some())?;
         }
         data.advance((missing.span.start - at).min(len) as usize);
         data.truncate(missing.span.len().map_or(len, |wanted| wanted.min(len)) as usize);

@@ -97,6 +97,10 @@ impl Version {
         self.etag.as_ref().or(self.last_modified.as_ref()).expect("a version has a validator")
     }
 
+    pub(super) fn has_another_etag(&self, headers: &HeaderMap) -> bool {
+        self.etag.as_ref().is_some_and(|ours| headers.get_all(ETAG).iter().any(|etag| etag != ours))
+    }
+
     pub(super) fn is_encoded(&self) -> bool {
         !self.coding.is_empty()
     }
@@ -158,6 +162,11 @@ impl Version {
         };
         Err(problem.to_owned())
     }
+}
+
+/// The length that a 416 gives, as in `bytes */10`.
+pub(super) fn unsatisfied_length(headers: &HeaderMap) -> Option<u64> {
+    number(only(headers, &CONTENT_RANGE)?.to_str().ok()?.split_once("*/")?.1)
 }
 
 pub(super) fn declared_length(headers: &HeaderMap) -> Option<u64> {

@@ -185,7 +185,9 @@ async fn each_kind_of_failure_has_its_own_tokens_and_its_own_reward() {
 
 #[tokio::test(start_paused = true)]
 async fn a_crowd_of_slow_calls_survives_a_dropped_connection_or_a_blip_of_timeouts() {
-    for (failure, blip, latency) in [(reset(), ms(1), secs(8)), (status(504), secs(2), ms(500))] {
+    for (failure, blip, latency) in
+        [(reset(), ms(1), secs(8)), (reset(), ms(1), secs(30)), (status(504), secs(2), ms(500))]
+    {
         let started = Instant::now();
         let server = service_fn(|_| {
             if started.elapsed() < blip {
@@ -195,7 +197,7 @@ async fn a_crowd_of_slow_calls_survives_a_dropped_connection_or_a_blip_of_timeou
             }
             .run()
         });
-        let client = RetryLayer::default().jitter_seed(1).layer(server);
+        let client = RetryLayer::default().jitter_seed(1).attempt_timeout(None).layer(server);
         let results = join_all((0..200).map(|_| client.send(to("a")))).await;
         assert_eq!(results.iter().filter(|result| result.is_err()).count(), 0);
     }

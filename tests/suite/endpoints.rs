@@ -241,3 +241,45 @@ async fn an_attempt_that_a_hook_moves_belongs_to_its_new_host() {
         ["http://a.test"]
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_a_layer_below_reroutes_is_not_hedged_into_the_group() {
+    let hosts = Hosts::new([('x', status(200).after(secs(1)))]);
+    let reroute = |mut request: Request<Body>| {
+        *request.uri_mut() = http::Uri::from_static("http://x.test/signed");
+        request
+    };
+    let client = ServiceBuilder::new()
+        .layer(balanced())
+        .map_request(reroute)
+        .layer(HedgeLayer::default().fixed_delay(ms(50)));
+    client.service(hosts.service()).send(get()).await.unwrap();
+    assert_eq!(hosts.asked(), "xx");
+}
+
+#[tokio::test]
+async fn a_member_that_can_never_be_reached_is_passed_over() {
+    let good = mock([status(200)]).serve();
+    let unusable = good.url.replace("http", "https");
+    let send = |members: &[&String]| {
+        let layer = quick().endpoints(Endpoints::in_order(members.iter().copied()).unwrap());
+        layer.layer(client(Http::One)).send(request(Method::GET, "/", Body::empty()))
+    };
+    assert_eq!(stats(&send(&[&unusable, &good.url]).await.unwrap()).attempts(), 2);
+    let error = send(&[&unusable]).await.unwrap_err();
+    assert_eq!((error.attempts(), error.reason()), (1, StopReason::Permanent));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn calls_on_several_threads_do_not_deadlock() {
+    let calls = (0..8).map(async |_| {
+        for _ in 0..200 {
+            let client = balanced().base_delay(Duration::ZERO).layer(
+                Hosts::new([('a', refused()), ('b', status(200)), ('c', status(200))]).service(),
+            );
+            let calls: tokio::task::JoinSet<_> = (0..8).map(|_| client.send(get())).collect();
+            assert!(calls.join_all().await.iter().all(Result::is_ok));
+        }
+    });
+    join_all(calls).await;
+}

@@ -209,7 +209,10 @@ async fn a_body_of_unknown_length_is_joined_only_where_the_bytes_match() {
     };
     for (script, ranges) in [
         (vec![tail("300")], vec!["", "bytes=36-"]),
-        (vec![tail("*"), status(416)], vec!["", "bytes=36-", "bytes=300-"]),
+        (
+            vec![tail("*"), status(416).header("content-range", "bytes */300")],
+            vec!["", "bytes=36-", "bytes=300-"],
+        ),
         (vec![status(200).header("etag", V1).body([data(whole.clone())])], vec!["", "bytes=36-"]),
     ] {
         let server = mock([first()].into_iter().chain(script));
@@ -497,4 +500,26 @@ async fn random_cuts_and_answers_give_the_exact_file_or_an_error() {
         whole += usize::from(read.clean_end && !honest);
     }
     assert!(whole as u64 > cases(3000).end / 30, "faulty servers are survived too");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_that_may_have_been_decoded_has_every_join_checked() {
+    let (decoded, coded) = (pattern(300), pattern(400).slice(200..));
+    let whole = |cut_at| status(200).header("etag", V1).body([data(decoded.slice(..cut_at)), CUT]);
+    let too_far = |etag| status(416).header("content-range", "bytes */150").header("etag", etag);
+    let open_ended = part("bytes 36-149/*", [data(decoded.slice(36..150))]);
+    for script in [
+        [whole(0), whole(150), part("bytes 86-199/200", [data(coded.slice(86..))])],
+        [whole(0), whole(150), too_far(V1)],
+        [whole(100), open_ended.clone(), too_far("\"v2\"")],
+        [whole(100), open_ended, status(416)],
+    ] {
+        assert!(download(&mock(script), get()).await.unwrap_err().starts_with("cannot resume"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_answer_to_a_post_may_be_silent_for_ten_minutes() {
+    let server = mock([file([data("0123"), Piece::Pause(secs(590)), data("456789")])]);
+    assert_eq!(download(&server, post()).await.unwrap(), FILE);
 }

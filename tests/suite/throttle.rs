@@ -230,3 +230,80 @@ async fn a_waiting_call_is_polled_as_rarely_in_a_long_queue_as_in_a_short_one() 
     let (short, long) = (polls_per_call(1000).await, polls_per_call(100_000).await);
     assert!(long < short + 3.5, "{short} and {long}");
 }
+
+/// A host that admits `rate` requests a second and `burst` at once, and takes `latency` over them.
+fn bucket(
+    rate: f64,
+    burst: f64,
+    latency: Duration,
+    refusal: Step,
+) -> impl FnMut(
+    Request<Body>,
+) -> futures_util::future::BoxFuture<'static, Result<Response<Body>, BoxError>>
++ Clone {
+    let state = Arc::new(Mutex::new((burst, Instant::now())));
+    move |_| {
+        let (tokens, last) = &mut *state.lock().unwrap();
+        (*tokens, *last) =
+            ((*tokens + last.elapsed().as_secs_f64() * rate).min(burst), Instant::now());
+        let admitted = *tokens >= 1.0;
+        *tokens -= f64::from(u8::from(admitted));
+        Box::pin(
+            if admitted { status(200).after(latency) } else { refusal.clone().after(ms(20)) }.run(),
+        )
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_call_is_lost_when_answers_take_longer_than_the_patience() {
+    for seconds in [8, 15, 30, 60] {
+        let server = service_fn(bucket(1.0, 5.0, secs(seconds), limited(1)));
+        let client = throttled().unsafe_methods(UnsafeMethods::WhenRefused).layer(server);
+        let results = join_all((0..100).map(|_| client.send(post()))).await;
+        assert_eq!(results.iter().filter(|result| result.is_err()).count(), 0, "{seconds} s");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_limit_that_answers_503_is_learned_and_a_flaky_host_is_not_slowed() {
+    let client = throttled().layer(service_fn(bucket(100.0, 20.0, ms(20), status(503))));
+    let started = Instant::now();
+    let results: Vec<_> =
+        stream::iter(0..5000).map(|_| client.send(get())).buffer_unordered(100).collect().await;
+    assert_eq!(results.iter().filter(|result| result.is_err()).count(), 0);
+    assert!(started.elapsed() < secs(75), "{:?}", started.elapsed());
+
+    let mut rng = SmallRng::seed_from_u64(1);
+    let flaky =
+        mock((0..6000).map(|_| status(if rng.random_bool(0.1) { 503 } else { 200 }).after(ms(20))));
+    let client = throttled().layer(flaky.clone());
+    stream::iter(0..5000).for_each_concurrent(100, async |_| _ = client.send(get()).await).await;
+    assert!(flaky.elapsed() < secs(5), "{:?}", flaky.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_absurd_delay_neither_panics_nor_closes_the_host_for_good() {
+    let forever = "99999999999999999999";
+    let quota =
+        status(429).header("x-ratelimit-remaining", "0").header("x-ratelimit-reset", forever);
+    for step in [status(429).header("retry-after", forever), quota] {
+        let (server, layer) = (mock([step, status(200)]), throttled());
+        server.via(layer.clone(), get()).await.unwrap_err();
+        sleep(secs(2 * 86_400)).await;
+        server.via(layer, get()).await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attempt_is_not_cut_for_a_retry_that_the_limit_would_hold_back() {
+    let server =
+        mock([status(200).after(secs(15)), status(200).header("ratelimit", "a;r=0;t=7200")]);
+    let client = throttled().layer(server.clone());
+    assert!(
+        join_all([get(), get()].map(|request| client.send(request)))
+            .await
+            .iter()
+            .all(Result::is_ok)
+    );
+    assert_eq!(server.sent(), 2);
+}

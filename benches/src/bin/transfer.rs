@@ -142,6 +142,22 @@ async fn main() {
     })
     .await;
 
+    let reqwest = reqwest::Client::builder().no_proxy().build().unwrap();
+    let middleware = reqwest_middleware::ClientBuilder::new(reqwest.clone());
+    let middleware = middleware.with_init(ResumeLayer::default()).with(RetryLayer::default());
+    let over_reqwest = [reqwest.into(), middleware.build()].map(
+        |client: reqwest_middleware::ClientWithMiddleware| {
+            Client::new(service_fn(move |request: Request<Body>| {
+                let response = client.get(request.uri().to_string()).send();
+                async { count(reqwest::Body::from(response.await?)).await }
+            }))
+        },
+    );
+    compare("1 GiB download over reqwest, MiB/s", 41, &over_reqwest, async |client| {
+        mib_per_second(client, download(), GIB).await
+    })
+    .await;
+
     compare("Upload's first frame taken after, µs", 1001, &retrying, async |client| {
         let (taken, wait) = tokio::sync::oneshot::channel();
         let first = stream::once(async {

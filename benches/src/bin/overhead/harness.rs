@@ -58,13 +58,16 @@ where
 
 /// Each contender's median time, less that of the first, which is the bare service. They take turns
 /// batch by batch, so that a noisy moment hits them all.
-pub fn added(mut contenders: Vec<Contender<'_>>) -> Vec<f64> {
+///
+/// It is `None` if the command line asks for other rows than this `name`.
+pub fn added(name: &str, mut contenders: Vec<Contender<'_>>) -> Option<Vec<f64>> {
+    std::env::args().skip(1).all(|wanted| name.contains(&wanted)).then_some(())?;
     let (mut samples, started) = (vec![Vec::new(); contenders.len()], Instant::now());
     while started.elapsed().as_millis() < 700 || samples[0].len() < 15 {
         samples.iter_mut().zip(&mut contenders).for_each(|(samples, run)| samples.push(run()));
     }
     let medians: Vec<_> = samples.into_iter().map(median).collect();
-    medians[1..].iter().map(|time| time - medians[0]).collect()
+    Some(medians[1..].iter().map(|time| time - medians[0]).collect())
 }
 
 /// Runs two contenders at once, on two threads.

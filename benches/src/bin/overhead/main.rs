@@ -1,4 +1,4 @@
-//! The time that each library adds to a call, in one run.
+//! The time that each library adds to a call, in one run: `overhead [PART_OF_A_ROWS_NAME]`.
 
 mod harness;
 mod wide;
@@ -11,6 +11,7 @@ use bytes::Bytes;
 use harness::{Contender, added, calls, pending_once, service, two_threads};
 use http::{HeaderName, HeaderValue, Request, Response};
 use http_body_util::{Empty, Full};
+use seatbelt::RecoveryInfo;
 use tokio::time::timeout;
 use tower::{BoxError, Layer, Service, ServiceBuilder, service_fn, timeout::Timeout};
 use tower_http_retry::RetryLayer;
@@ -113,7 +114,34 @@ fn tower_stack<S>(inner: S) -> Timeout<tower::retry::Retry<TowerPolicy, Timeout<
     ServiceBuilder::new().timeout(DEADLINE).retry(TowerPolicy(3)).timeout(ATTEMPT).service(inner)
 }
 
-/// The bare service, ours by `call` and by `send`, tower, backon and tower-resilience.
+type Seatbelt = seatbelt::ResilienceContext<Req, Result<Res, io::Error>>;
+
+fn recovery(result: &Result<Res, io::Error>) -> RecoveryInfo {
+    if result.as_ref().map_or(true, transient) {
+        RecoveryInfo::retry()
+    } else {
+        RecoveryInfo::never()
+    }
+}
+
+fn seatbelt_retry<S>(
+    context: &Seatbelt,
+    inner: S,
+) -> seatbelt::retry::Retry<Req, Result<Res, io::Error>, S> {
+    let retry = seatbelt::retry::Retry::layer("retry", context).max_retry_attempts(3).clone_input();
+    retry.recovery_with(|result, _| recovery(result)).layer(inner)
+}
+
+fn seatbelt_stack() -> impl Service<Req, Error = io::Error> + Send {
+    let context = Seatbelt::new(tick::Clock::new_tokio());
+    let timeout = |limit| {
+        let layer = seatbelt::timeout::Timeout::layer("timeout", &context).timeout(limit);
+        layer.timeout_error(|_| io::Error::from(io::ErrorKind::TimedOut))
+    };
+    timeout(DEADLINE).layer(seatbelt_retry(&context, timeout(ATTEMPT).layer(inner())))
+}
+
+/// The bare service, ours by `call` and by `send`, tower, backon, tower-resilience and seatbelt.
 fn contenders<'a>(
     layer: &RetryLayer,
     input: impl Fn() -> Req + Copy + Send + 'a,
@@ -145,12 +173,13 @@ fn contenders<'a>(
             service(input, tower_stack(inner())),
             calls(input, backon),
             service(input, resilience.clone()),
+            service(input, seatbelt_stack()),
         ]
     })
 }
 
 fn row(name: &str, contenders: Vec<Contender<'_>>) {
-    let times = added(contenders);
+    let Some(times) = added(name, contenders) else { return };
     let best = times[2..].iter().copied().fold(f64::MAX, f64::min);
     let cells: Vec<_> = times.iter().map(|time| format!("{time:.0}")).collect();
     println!(
@@ -175,6 +204,7 @@ fn main() {
         "tower",
         "backon",
         "tower-resilience",
+        "seatbelt",
         "Best peer / `call`",
         "Best peer / `send`",
     ];

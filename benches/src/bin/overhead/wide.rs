@@ -20,18 +20,24 @@ use reqwest_middleware::{ClientBuilder, Middleware, Next};
 use reqwest_retry::{RetryTransientMiddleware, policies::ExponentialBackoff};
 use tokio::time::timeout;
 use tower::{BoxError, Layer, Service, ServiceExt, service_fn};
-use tower_http_retry::{BufferResponseLayer, HedgeLayer, ResumeLayer, RetryLayer};
+use tower_http_retry::{BufferResponseLayer, Endpoints, HedgeLayer, ResumeLayer, RetryLayer};
 
 use crate::{harness::*, *};
 
 fn compare(name: &str, peer: &str, contenders: [Contender<'_>; 3]) {
-    let times = added(contenders.into());
+    let Some(times) = added(name, contenders.into()) else { return };
     println!(
         "| {name} | {:.0} | {peer} | {:.0} | {:.2} |",
         times[0],
         times[1],
         times[1] / times[0]
     );
+}
+
+fn alone(name: &str, contenders: Vec<Contender<'_>>) {
+    if let Some(times) = added(name, contenders) {
+        println!("| {name} | {:.0} | none | | |", times[0]);
+    }
 }
 
 pub fn run() {
@@ -45,6 +51,7 @@ pub fn run() {
     operation();
     hedge();
     responses();
+    hosts();
     let retrying = RetryLayer::default().base_delay(Duration::ZERO);
     for headers in [4, 16] {
         let (input, flaky) = (move || fresh(headers), || fails_first(pending_once));
@@ -54,6 +61,40 @@ pub fn run() {
             service(input, tower_stack(flaky())),
         ];
         compare(&format!("One retry, {headers} headers"), "tower", contenders);
+    }
+}
+
+/// The features that keep state for a healthy host.
+fn hosts() {
+    let context = Seatbelt::new(tick::Clock::new_tokio());
+    let breaker = seatbelt::breaker::Breaker::layer("breaker", &context)
+        .recovery_with(|result, _| recovery(result))
+        .rejected_input_error(|_, _| io::Error::other("open"));
+    let peer = seatbelt_retry(&context, breaker.layer(inner()));
+    let ours = RetryLayer::default().throttle().circuit_breaker().layer(inner());
+    let input = || fresh(4);
+    let all =
+        || [service(input, inner()), service(input, ours.clone()), service(input, peer.clone())];
+    compare("Throttle and breaker", "seatbelt retry + breaker", all());
+    let mut pairs = all().into_iter().zip(all()).map(two_threads);
+    compare(
+        "The same, on two threads",
+        "seatbelt retry + breaker",
+        [(); 3].map(|()| pairs.next().unwrap()),
+    );
+
+    metrics_exporter_prometheus::PrometheusBuilder::new().install_recorder().unwrap();
+    let members = Endpoints::balanced([
+        "http://api.example.com",
+        "http://b.example.com",
+        "http://c.example.com",
+    ]);
+    for (name, layer) in [
+        ("Breaker alone", RetryLayer::default().circuit_breaker()),
+        ("Three endpoints", RetryLayer::default().endpoints(members.unwrap())),
+        ("Metrics, into Prometheus", RetryLayer::default().record_metrics()),
+    ] {
+        alone(name, vec![service(input, inner()), service(input, layer.layer(inner()))]);
     }
 }
 
@@ -232,7 +273,8 @@ fn operation() {
         pending_once().await;
         Ok::<_, io::Error>(7u64)
     };
-    let retrier = RetryLayer::default().retrier();
+    // This turns the timeouts on, as the peer has them.
+    let retrier = RetryLayer::default().retrier().retry_timeouts();
     let backon = calls(
         || (),
         |(), _| {
@@ -311,7 +353,9 @@ fn responses() {
                 reading(collect),
             ],
         );
-        let times = added(vec![reading(server), reading(ResumeLayer::default().layer(server))]);
-        println!("| Resume, {name} | {:.0} | none | | |", times[0]);
+        alone(
+            &format!("Resume, {name}"),
+            vec![reading(server), reading(ResumeLayer::default().layer(server))],
+        );
     }
 }

@@ -133,7 +133,7 @@ impl Contender {
         Client::new(layer.build().layer(inner))
     }
 
-    /// It keeps its own default backoff, which is longer than the others' and saves more calls.
+    /// Its default backoff is far shorter than the others', so it gets their base, with its own jitter.
     fn seatbelt(self, inner: Client, dice: Dice) -> Client {
         let context = ResilienceContext::new(tick::Clock::new_tokio());
         let recovery = move |result: &Result<Res, BoxError>| match result
@@ -148,6 +148,7 @@ impl Contender {
         let for_breaker = recovery.clone();
         let retry = seatbelt::retry::Retry::layer("retry", &context)
             .max_retry_attempts(3)
+            .base_delay(ms(300))
             .clone_input()
             .recovery_with(move |result, _| recovery(result));
         let breaker = seatbelt::breaker::Breaker::layer("breaker", &context)

@@ -1,7 +1,7 @@
 //! Outcomes under faults, for the real crates over simulated servers: `scenarios [PART [FIRST_SEED]]`.
 //!
 //! The parts are faults, budgets, limits, replicas, hedging, worlds and plots, which run by default on
-//! tokio's paused clock, and peers, which takes about ten minutes on the real one.
+//! tokio's paused clock, and peers, which takes about a quarter of an hour on the real one.
 
 mod aws;
 mod contenders;
@@ -128,7 +128,7 @@ fn print_peers() {
         ("9 s blip", faults::blip(200.0, 9.0, 0.02)),
     ];
     compare("Breakers", &[WithBreaker, Seatbelt, SeatbeltBreaker, ResilienceBreaker], rows, None);
-    let rows = BATCHES[..7].iter().map(|(name, batch)| (*name, batch.scenario())).collect();
+    let rows = [0, 1, 3, 5].map(|n| (BATCHES[n].0, BATCHES[n].1.scenario())).into();
     let contenders = [Throttled, AwsAdaptive, ResilienceAdaptive, Seatbelt];
     compare("Calls lost / refused / time over ideal", &contenders, rows, None);
 }
