@@ -11,7 +11,7 @@ use http::request::Parts;
 use tower::BoxError;
 
 use crate::{
-    call::{Config, Setup, events::Events},
+    call::{Config, Events, Setup},
     host::{Budget, Endpoints, HostState},
     policy::{Attempt, DefaultPolicy, Policy},
     replay::RequestHead,

@@ -6,22 +6,28 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use http::request::Parts;
 
-use super::{connection::Connections, events::Events};
+use super::connection::Connections;
 use crate::{
     error::BoxFuture,
     host::{Budget, Endpoints, Key},
     policy::{Attempt, WallClock},
     replay::RequestHead,
     settings::Settings,
+    stats::RetryStats,
 };
 
 pub(crate) type Predicate = dyn Fn(&Attempt<'_>) -> bool + Send + Sync;
 type Prepare = dyn Fn(Parts, &Attempt<'_>) -> BoxFuture<Parts> + Send + Sync;
 type Identify = dyn Fn(&RequestHead, &mut dyn Hasher) + Send + Sync;
+type OnRequest = dyn Fn(&RequestHead, u32) + Send + Sync;
+type OnAttempt = dyn Fn(&Attempt<'_>, Duration) + Send + Sync;
+type OnGiveUp = dyn Fn(&Attempt<'_>, &RetryStats) + Send + Sync;
+type OnEnd = dyn Fn(&RequestHead, &RetryStats) + Send + Sync;
 
 /// Aligned to keep an `Arc`'s counter, which every call writes, off the settings' cache lines.
 #[repr(align(128))]
@@ -45,6 +51,31 @@ pub(crate) struct Hooks {
     pub(crate) prepare_retry: Option<Arc<Prepare>>,
     pub(crate) rate_limit_key: Option<Arc<Identify>>,
     pub(crate) wall_clock: Option<Arc<WallClock>>,
+}
+
+/// Who watches a layer's calls.
+#[derive(Clone, Default)]
+pub(crate) struct Events {
+    pub(crate) on_request: Option<Arc<OnRequest>>,
+    pub(crate) on_attempt: Option<Arc<OnAttempt>>,
+    pub(crate) on_retry: Option<Arc<OnAttempt>>,
+    pub(crate) on_give_up: Option<Arc<OnGiveUp>>,
+    pub(crate) on_end: Option<Arc<OnEnd>>,
+    pub(crate) metrics: bool,
+    /// The calls' attempts and hosts are logged by someone else.
+    pub(crate) quiet: bool,
+}
+
+impl Events {
+    #[inline]
+    pub(super) fn watch_the_end(&self) -> bool {
+        self.metrics || self.on_end.is_some()
+    }
+
+    #[inline]
+    pub(super) fn watch_every_call(&self) -> bool {
+        self.watch_the_end() || self.on_attempt.is_some()
+    }
 }
 
 /// What clones of a layer share, and calls change.

@@ -1,6 +1,7 @@
 //! The one retry loop. It polls and reads the clock, and leaves every decision to the [`Call`].
 
 use std::{
+    cell::LazyCell,
     pin::Pin,
     task::{Context, Poll, ready},
 };
@@ -83,8 +84,10 @@ impl<T: Transport> Driver<T, T::Future, T::Body, T::Reply, <T::Reply as Reply>::
     ) -> Self {
         let (mut call, body) =
             Call::open(transport.config(), transport.policy(), limits, &mut request);
-        let awaiting = if call.has_leave(transport.config(), Time::now) {
-            call.address(request.uri_mut(), Time::now);
+        // Most calls need no clock here, and the others only one reading.
+        let clock = LazyCell::new(Time::now);
+        let awaiting = if call.has_leave(transport.config(), || *clock) {
+            call.address(request.uri_mut(), || *clock);
             match ready(&mut transport) {
                 Poll::Ready(Ok(())) => None,
                 Poll::Ready(Err(error)) => {
@@ -97,7 +100,7 @@ impl<T: Transport> Driver<T, T::Future, T::Body, T::Reply, <T::Reply as Reply>::
         };
         let (attempt, between) = match awaiting {
             None => {
-                call.sending(transport.config(), &mut request, None, Time::now);
+                call.sending(transport.config(), &mut request, None, || *clock);
                 (Some(send(&mut transport, request)), None)
             }
             Some(awaiting) => (None, Some(Between::before_first(&call, awaiting, request))),
@@ -153,7 +156,7 @@ impl<T: Transport> Future for Driver<T, T::Future, T::Body, T::Reply, <T::Reply 
                 }
             };
             let frames = response_frames();
-            let mut result = match attempt.poll(cx) {
+            let result = match attempt.poll(cx) {
                 Poll::Ready(output) => this.transport.receive(output),
                 Poll::Pending => Err(ready!(this.poll_cut(frames != response_frames(), cx))),
             };
@@ -161,16 +164,15 @@ impl<T: Transport> Future for Driver<T, T::Future, T::Body, T::Reply, <T::Reply 
             this.attempt.set(None);
             let rules = (this.transport.config(), this.transport.policy());
             let answered_by = result.as_ref().ok().and_then(Inspect::answered_by);
-            match (
-                this.call.attempt_ended(rules, outcome(&result), answered_by, this.body, Time::now),
-                &mut result,
-            ) {
-                (Next::Deliver(reason), Ok(reply)) => {
-                    this.call.deliver(rules.0, reason, reply, this.body);
-                    return Poll::Ready(result.map_err(|_| unreachable!()));
-                }
-                (next, _) => ready!(this.after_failure(next, result, cx)),
+            let next =
+                this.call.attempt_ended(rules, outcome(&result), answered_by, this.body, Time::now);
+            if let Next::Deliver(reason) = next
+                && let Ok(mut reply) = result
+            {
+                this.call.deliver(rules.0, reason, &mut reply, this.body);
+                return Poll::Ready(Ok(reply));
             }
+            ready!(this.after_failure(next, result, cx));
         }
     }
 }

@@ -10,7 +10,11 @@ use http::{StatusCode, Uri};
 
 #[cfg(feature = "metrics")]
 use super::labels;
-use super::{config::Config, limits::Client, neighbours::HedgeLink};
+use super::{
+    config::{Config, Events},
+    limits::Client,
+    neighbours::HedgeLink,
+};
 use crate::{
     error::DynError,
     host::{Change, Key, Origin},
@@ -20,36 +24,7 @@ use crate::{
     time::Time,
 };
 
-type OnRequest = dyn Fn(&RequestHead, u32) + Send + Sync;
-type OnAttempt = dyn Fn(&Attempt<'_>, Duration) + Send + Sync;
-type OnGiveUp = dyn Fn(&Attempt<'_>, &RetryStats) + Send + Sync;
-type OnEnd = dyn Fn(&RequestHead, &RetryStats) + Send + Sync;
 pub(crate) type OnResume = dyn Fn(u64, &DynError) + Send + Sync;
-
-/// Who watches a layer's calls.
-#[derive(Clone, Default)]
-pub(crate) struct Events {
-    pub(crate) on_request: Option<Arc<OnRequest>>,
-    pub(crate) on_attempt: Option<Arc<OnAttempt>>,
-    pub(crate) on_retry: Option<Arc<OnAttempt>>,
-    pub(crate) on_give_up: Option<Arc<OnGiveUp>>,
-    pub(crate) on_end: Option<Arc<OnEnd>>,
-    pub(crate) metrics: bool,
-    /// The calls' attempts and hosts are logged by someone else.
-    pub(crate) quiet: bool,
-}
-
-impl Events {
-    #[inline]
-    pub(super) fn watch_the_end(&self) -> bool {
-        self.metrics || self.on_end.is_some()
-    }
-
-    #[inline]
-    pub(super) fn watch_every_call(&self) -> bool {
-        self.watch_the_end() || self.on_attempt.is_some()
-    }
-}
 
 /// An attempt's outcome in a word: its status code, or the kind of its error.
 #[derive(Clone, Copy)]

@@ -20,7 +20,7 @@ mod transport;
 
 pub use self::neighbours::ResendCount;
 pub(crate) use self::{
-    config::{Config, Predicate, Setup},
+    config::{Config, Events, Predicate, Setup},
     driver::Driver,
     limits::{Client, Limits, WRITE_SILENCE},
     transport::{Inspect, Reply, ServiceTransport, Transport, outcome},

@@ -5,9 +5,9 @@ use std::{sync::Arc, time::Duration};
 use http::Uri;
 
 use super::{
-    config::Config,
+    config::{Config, Events},
     connection::Connection,
-    events::{self, Events, Waiting},
+    events::{self, Waiting},
     limits::Limits,
     neighbours::Resumed,
     route::Route,

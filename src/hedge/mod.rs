@@ -14,14 +14,15 @@ use futures_util::{TryFutureExt, future::Either};
 use http::{Method, Request, Response, header::UPGRADE};
 use tower::{BoxError, Layer, Service};
 
+pub use self::race::Hedged;
 use self::{
-    delay::{Delay, Rules},
-    race::Race,
+    delay::Rules,
+    race::{Hedging, Race},
 };
 use crate::{
-    call::{Inspect, Predicate},
+    call::Inspect,
     error::BoxFuture,
-    host::{Key, Table},
+    host::Key,
     policy::{DefaultPolicy, Policy},
     replay::{BodyFactory, Replayable},
     settings::{DEFAULT_REPLAY_LIMIT, RetryOptions},
@@ -43,26 +44,6 @@ use crate::{
 #[derive(Clone)]
 #[must_use]
 pub struct HedgeLayer(Arc<Hedging>);
-
-#[derive(Clone)]
-struct Hedging {
-    rules: Rules,
-    writes: bool,
-    replay_limit: usize,
-    is_transient: Arc<Predicate>,
-    delays: Arc<Table<Delay>>,
-    /// The key of requests that name no host.
-    unnamed_host: Key,
-}
-
-/// A response extension that says which copy answered. It is absent if no hedge was sent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hedged {
-    /// A hedge was sent, but this is the first copy's response.
-    FirstWon,
-    /// This is the hedge's response.
-    HedgeWon,
-}
 
 impl Default for HedgeLayer {
     fn default() -> Self {

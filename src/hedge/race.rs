@@ -6,14 +6,35 @@ use futures_util::future::{Either, select};
 use http::Request;
 use tower::{BoxError, Service, ServiceExt};
 
-use super::{Hedged, Hedging, delay::Delay};
+use super::delay::{Delay, Rules};
 use crate::{
-    call::{Inspect, events, neighbours::HedgeLink, outcome},
-    host::{Key, Lease},
+    call::{Inspect, Predicate, events, neighbours::HedgeLink, outcome},
+    host::{Key, Lease, Table},
     policy::Attempt,
     replay::{Reader, Replayable, Replayer, RequestHead},
     time::{self, Time},
 };
+
+/// A layer's settings, and what it has learned of its hosts.
+#[derive(Clone)]
+pub(super) struct Hedging {
+    pub(super) rules: Rules,
+    pub(super) writes: bool,
+    pub(super) replay_limit: usize,
+    pub(super) is_transient: Arc<Predicate>,
+    pub(super) delays: Arc<Table<Delay>>,
+    /// The key of requests that name no host.
+    pub(super) unnamed_host: Key,
+}
+
+/// A response extension that says which copy answered. It is absent if no hedge was sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hedged {
+    /// A hedge was sent, but this is the first copy's response.
+    FirstWon,
+    /// This is the hedge's response.
+    HedgeWon,
+}
 
 pub(super) struct Race<B> {
     hedging: Arc<Hedging>,

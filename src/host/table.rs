@@ -77,7 +77,10 @@ impl<V: Entry> Table<V> {
             entries.map.remove(&key);
             self.len_by_slot[key.slot()].fetch_sub(1, Relaxed);
         }
-        self.len.store(entries.map.len(), Relaxed);
+        // Every call reads this, so it is written only when it changes.
+        if self.len() != entries.map.len() {
+            self.len.store(entries.map.len(), Relaxed);
+        }
         result
     }
 

@@ -34,7 +34,7 @@ struct Factory<B> {
 impl<B: Replayable> Replayer<B> {
     /// Takes hold of `body`, and leaves the one to send first in its place. With no `replay` there
     /// will be no other. At most `limit` bytes of a stream are recorded.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(
         head: &RequestHead,
         body: &mut B,

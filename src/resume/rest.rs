@@ -20,8 +20,8 @@ use tower::{BoxError, Service};
 use super::range::{Span, Version};
 use crate::{
     call::{
-        Client, Config, Driver, Limits, Transport,
-        events::{self, Events, OnResume},
+        Client, Config, Driver, Events, Limits, Transport,
+        events::{self, OnResume},
         neighbours::Resumed,
     },
     error::{BoxFuture, Explained, RetryError, SharedError},

@@ -105,7 +105,7 @@ impl Middleware for Resuming {
 }
 
 /// The request, and the rest of the chain as a service.
-#[inline]
+#[inline(always)]
 fn translate<'a>(
     request: Request,
     extensions: &'a mut Extensions,

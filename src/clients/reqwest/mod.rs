@@ -53,7 +53,7 @@ impl<S> Attempts for S where
 type Translated<S> = reqwest::Result<(Request<Body>, Option<Duration>, S)>;
 
 /// `is_ready` says that the service has been made ready.
-#[inline]
+#[inline(always)]
 fn retry<C, P, S>(
     setup: C,
     translated: Translated<S>,

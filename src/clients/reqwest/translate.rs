@@ -30,7 +30,7 @@ pub(super) struct Translator {
 
 impl Translator {
     /// `shared` are a middleware chain's extensions, which the request then has as well as its own.
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(
         request: reqwest::Request,
         shared: &Extensions,
@@ -49,7 +49,7 @@ impl Translator {
         Ok((request, Self { url: Some(url), has_body, timeout }))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn translate(
         &mut self,
         request: Request<Body>,

@@ -2,8 +2,10 @@
 
 #[path = "../../../src/resume/range.rs"]
 mod range;
-#[path = "../../../src/retry_after.rs"]
-mod retry_after;
+#[path = "../../../src/policy"]
+mod policy {
+    pub(crate) mod hints;
+}
 
 use http::{HeaderMap, StatusCode};
 use range::{Span, Version};
@@ -21,13 +23,12 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         .filter_map(|(name, value)| Some((name.parse().ok()?, value.try_into().ok()?)))
         .collect();
     let Some(span) = Span::of(StatusCode::PARTIAL_CONTENT, &headers, None) else { return };
-    assert!(span.bytes.start < span.bytes.end && span.bytes.end <= span.total);
+    assert!(Some(span.start) < span.end && span.total.is_none_or(|total| span.end <= Some(total)));
+    range::unsatisfied_length(&headers);
     if let Some(version) = Version::of(&headers) {
-        version.ask(&span, &mut HeaderMap::new());
-        // A part fits the request for itself.
-        assert_eq!(
-            version.check(&span, StatusCode::PARTIAL_CONTENT, &headers, None),
-            Ok(span.bytes.end)
-        );
+        version.ask(&span, &mut HeaderMap::new()).unwrap();
+        // A part fits the request for itself, and so does the validator that a user stores.
+        assert_eq!(version.check(&span, StatusCode::PARTIAL_CONTENT, &headers, None), Ok(span));
+        assert!(Version::named(version.validator()).is_some());
     }
 });

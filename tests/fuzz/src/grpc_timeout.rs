@@ -1,6 +1,6 @@
 #![no_main]
 
-#[path = "../../../src/grpc/timeout.rs"]
+#[path = "../../../src/clients/grpc/timeout.rs"]
 mod timeout;
 
 libfuzzer_sys::fuzz_target!(|input: (u32, &[u8])| {

@@ -1,9 +1,7 @@
 #![no_main]
 
-#[path = "../../../src/head.rs"]
+#[path = "../../../src/replay/head.rs"]
 mod head;
-#[path = "../../../src/hosts.rs"]
-mod hosts;
 
 use http::{HeaderMap, HeaderName, HeaderValue, Request};
 
@@ -24,10 +22,12 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let listed = |map: &HeaderMap| {
         map.iter().map(|(n, v)| (n.clone(), v.clone(), v.is_sensitive())).collect::<Vec<_>>()
     };
+    let mut visited = 0;
+    head.each_header(|_, _| visited += 1);
+    assert_eq!(visited, request.headers().len());
     let parts = head.to_parts();
     assert_eq!((parts.uri.to_string(), &parts.uri), (request.uri().to_string(), request.uri()));
     assert!(
         listed(&parts.headers) == listed(request.headers()) && head.headers() == request.headers()
     );
-    hosts::Host::unique().unless(head.origin());
 });
