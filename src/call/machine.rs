@@ -176,7 +176,11 @@ impl Call {
                 Refusal::CircuitOpen => break StopReason::CircuitOpen,
                 Refusal::TooLate(wait) => {
                     record.named_delay = Some(wait);
-                    break StopReason::Deadline;
+                    break if deadline == Time::Never {
+                        StopReason::RateLimited
+                    } else {
+                        StopReason::Deadline
+                    };
                 }
                 _ if record.tries == 0 && ask.throttle => break StopReason::RateLimited,
                 _ if record.tries == 0 => break StopReason::CircuitOpen,

@@ -78,7 +78,11 @@ impl Route {
     }
 
     fn best_untried(&self) -> Option<Standing> {
-        self.group.as_ref()?.best_untried(&self.budget, &self.tried)
+        // A hook may have taken the call out of its group.
+        self.group
+            .as_ref()
+            .filter(|group| group.key == self.host)?
+            .best_untried(&self.budget, &self.tried)
     }
 
     /// Asks for leave to send the next attempt. `ask` holds the call's part of the question.
@@ -242,6 +246,7 @@ impl Route {
         let mut changes = [None; 2];
         if is_limit {
             self.health.hand_in(health);
+            self.budget.met_limit(host, now);
         } else {
             changes[0] = self.health.report(health, &report, retrying, name.as_ref(), now);
         }

@@ -117,6 +117,12 @@ impl Budget {
         }
     }
 
+    pub(crate) fn met_limit(&self, host: Key, now: Time) {
+        if self.health().may_hold(host) {
+            self.health().update(host, |gate| gate.rules.last_limit = now);
+        }
+    }
+
     pub(crate) fn is_shedding(&self, host: Key) -> bool {
         self.health().update(host, |gate| gate.rules.is_shedding())
     }

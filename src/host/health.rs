@@ -17,6 +17,8 @@ const STALL: u32 = 10;
 const NO_BAD_NEWS: Duration = Duration::from_secs(2);
 /// When every caller is waiting, only a probe can bring news. This is the longest to go without.
 const MAX_SILENCE: Duration = Duration::from_secs(5);
+/// For this long after a 429, a host counts as being at its rate limit.
+const AT_LIMIT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(crate) struct Health {
@@ -25,8 +27,29 @@ pub(crate) struct Health {
     successes_in_a_row: u32,
     last_success: Time,
     last_news: Time,
-    /// When the latest timeout of a stall came, and how long its attempt had taken.
-    last_timeout: (Time, Duration),
+    pub(super) last_limit: Time,
+    stall: Option<Stall>,
+}
+
+/// After a stall, an answer's latency tells whether the host has room for the calls that wait.
+struct Stall {
+    last_timeout: Time,
+    /// How long the attempt that timed out had taken.
+    limit: Duration,
+    /// An answer this slow stood in a queue, which more calls would push past the timeout.
+    queued: Duration,
+}
+
+impl Stall {
+    fn new(last_timeout: Time, limit: Duration) -> Self {
+        Self { last_timeout, limit, queued: limit / 4 * 3 }
+    }
+
+    fn shows_a_queue(&mut self, took: Duration, crowd: Crowd, now: Time) -> bool {
+        self.queued = self.queued.min(took + self.limit / 4);
+        let matters = crowd.waiting > 0 || now < self.last_timeout + self.limit.saturating_mul(3);
+        matters && took > self.queued
+    }
 }
 
 impl Health {
@@ -96,7 +119,7 @@ impl Rules for Health {
     fn hear(&mut self, report: &Report, permit: Permit, crowd: Crowd, now: Time) -> Option<Change> {
         let took = now - report.sent;
         if report.failure == Some(Failure::Timeout) && self.breaker.failures_in_a_row >= STALL {
-            self.last_timeout = (now, took);
+            self.stall = Some(Stall::new(now, took));
         }
         if report.failure.is_some() {
             (self.successes_in_a_row, self.last_news) = (0, now);
@@ -105,20 +128,22 @@ impl Rules for Health {
         if self.last_news != Time::LongAgo {
             self.last_news = now;
         }
-        // After a stall, a host whose answers barely beat the timeout has no room for the calls that wait.
-        let (timed_out, limit) = self.last_timeout;
-        let matters = crowd.waiting > 0 || now < timed_out + limit.saturating_mul(3);
-        if matters && !limit.is_zero() && (limit / 4 * 3..=limit).contains(&took) {
+        // An answer that outlasts the limit shows that the timeouts were another caller's.
+        self.stall.take_if(|stall| took > stall.limit);
+        if self.stall.as_mut().is_some_and(|stall| stall.shows_a_queue(took, crowd, now)) {
             return self.breaker.succeeded();
-        }
-        if took > limit {
-            self.last_timeout = Default::default();
         }
         let plainly_well = self.successes_in_a_row >= PLAINLY_WELL;
         (self.last_success, self.successes_in_a_row) =
             (now, self.successes_in_a_row.saturating_add(1));
         for (tokens, lane) in self.tokens.iter_mut().zip(Lane::ALL) {
-            tokens.earn(lane, permit == Permit::Token(lane), plainly_well, crowd.waiting);
+            let had_one = permit == Permit::Token(lane);
+            if lane != Lane::Fault || now - self.last_limit >= AT_LIMIT {
+                tokens.earn(lane, had_one, plainly_well, crowd.waiting);
+            } else if had_one || permit == Permit::Probe(lane) {
+                // At a limit each retry takes another call's turn, so retries must pay their own way.
+                tokens.earn(lane, had_one, true, crowd.waiting);
+            }
         }
         self.breaker.succeeded()
     }

@@ -75,3 +75,29 @@ async fn a_broken_route_a_short_burst_and_a_rate_limit_never_open_it() {
         assert!(attempts == results.len() && results.iter().all(|result| waited(result).is_zero()));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_calls_that_waited_out_a_stall_do_not_cause_another() {
+    // The server does 500 requests a second in order, abandoned ones too, and stops from 1 s to 11 s.
+    let (started, late) = (Instant::now(), Log::new());
+    let (free_at, log) = (Arc::new(Mutex::new(secs(0))), late.clone());
+    let server = service_fn(move |_: Request<Body>| {
+        let (now, mut free_at) = (started.elapsed(), free_at.lock().unwrap());
+        *free_at = (*free_at).max(now) + ms(2);
+        if (secs(1)..secs(11)).contains(&*free_at) {
+            *free_at = secs(11);
+        }
+        if now > secs(13) && *free_at - now > secs(1) {
+            log.push(now);
+        }
+        status(200).after(*free_at - now).run()
+    });
+    let layer = RetryLayer::default().jitter_seed(1).attempt_timeout(secs(1)).circuit_breaker();
+    let client = layer.layer(server);
+    for _ in 0..30 * 200 {
+        (0..2).for_each(|_| drop(tokio::spawn(client.send(get()))));
+        sleep(ms(5)).await;
+    }
+    assert_eq!(late.len(), 0, "attempts that waited past their timeout");
+    assert!(client.send(get()).await.is_ok());
+}

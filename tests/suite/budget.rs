@@ -244,3 +244,25 @@ async fn many_failing_hosts_are_forgotten_and_the_busy_one_is_not() {
         debug.split("failing_hosts: ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap();
     assert!((5000..=10_000).contains(&hosts));
 }
+
+#[tokio::test(start_paused = true)]
+async fn retries_of_a_broken_route_do_not_use_up_a_rate_limit() {
+    // The limit has room for every call's first attempt, and for little else.
+    let (started, used) = (Instant::now(), Arc::new(Mutex::new([0; 200])));
+    let server = service_fn(move |request: Request<Body>| {
+        let used = &mut used.lock().unwrap()[started.elapsed().as_secs() as usize];
+        *used += 1;
+        let answer = *request.extensions().get::<u16>().unwrap();
+        status(if *used > 205 { 429 } else { answer }).after(ms(20)).run()
+    });
+    let (client, mut calls) = (RetryLayer::default().jitter_seed(1).layer(server), Vec::new());
+    for n in 0..30 * 200 {
+        let answer: u16 = if n % 8 == 0 { 500 } else { 200 };
+        let call = tokio::spawn(client.send(with(get(), answer)));
+        calls.extend((answer == 200).then_some(call));
+        sleep(ms(5)).await;
+    }
+    let results = futures_util::future::join_all(calls).await;
+    let lost = results.iter().filter(|result| result.as_ref().unwrap().is_err()).count();
+    assert!(lost < results.len() / 20, "{lost} of {}", results.len());
+}

@@ -262,11 +262,9 @@ async fn hedged_of(
 
 #[tokio::test(start_paused = true)]
 async fn hedging_is_soon_back_after_a_stall_of_a_thousand_calls() {
-    let (layer, usual) =
-        (
-            HedgeLayer::default(),
-            |n: usize, first| if first && n % 50 == 0 { 500 } else { 10 + n as u64 % 7 },
-        );
+    let (layer, usual) = (HedgeLayer::default(), |n: usize, first| {
+        if first && n.is_multiple_of(50) { 500 } else { 10 + n as u64 % 7 }
+    });
     hedged_of(&layer, 2000, usual).await;
     let stalled = layer.layer(mock([status(200).after(ms(300))]));
     futures_util::future::join_all((0..1000).map(|_| stalled.clone().oneshot(get()))).await;
@@ -276,7 +274,7 @@ async fn hedging_is_soon_back_after_a_stall_of_a_thousand_calls() {
 
 #[tokio::test(start_paused = true)]
 async fn hedges_that_never_win_die_down() {
-    let latency = |n: usize, _| if n % 25 == 0 { 2000 } else { 10 + n as u64 % 7 };
+    let latency = |n: usize, _| if n.is_multiple_of(25) { 2000 } else { 10 + n as u64 % 7 };
     let hedged = hedged_of(&HedgeLayer::default(), 10_000, latency).await;
     assert!(hedged.iter().filter(|&&n| n >= 5000).count() <= 15, "{}", hedged.len());
 }

@@ -341,14 +341,10 @@ async fn a_body_that_only_paused_still_finishes_if_its_rest_cannot_be_had() {
 #[tokio::test(start_paused = true)]
 async fn a_request_with_no_room_for_a_range_is_an_error() {
     let mut request = get();
-    while request
-        .headers_mut()
-        .try_insert(
-            http::HeaderName::try_from(format!("x-{}", rand::random::<u64>())).unwrap(),
-            0.into(),
-        )
-        .is_ok()
-    {}
+    for n in 0..1 << 15 {
+        let name = http::HeaderName::try_from(format!("x-{n}")).unwrap();
+        request.headers_mut().try_insert(name, 0.into()).ok();
+    }
     assert!(download(&mock([cut(), rest()]), request).await.unwrap_err().contains("no room"));
 }
 
