@@ -50,7 +50,7 @@ impl RequestHead {
             uri.authority().map_or("", |a| a.as_str()),
             uri.path_and_query().map_or("", |p| p.as_str()),
         ];
-        // An operation's head is the default one, which then needs no buffer.
+        // The default URI is packed as nothing, so that an operation's head needs no buffer.
         let uri = if matches!(uri, ["", "", "/"]) { [""; 3] } else { uri };
         let size =
             headers.iter().map(|(name, value)| PREFIX + name.as_str().len() + value.len()).sum();
@@ -176,6 +176,9 @@ fn take<'a>(rest: &mut &'a [u8], len: usize) -> &'a [u8] {
 }
 
 fn join_uri([scheme, authority, path]: [&[u8]; 3]) -> Uri {
+    if authority.is_empty() && path.is_empty() {
+        return Uri::default();
+    }
     let mut parts = http::uri::Parts::default();
     // Only a URI with both an authority and a path has a scheme, though that may be empty.
     parts.scheme = scheme.try_into().ok().filter(|_| !authority.is_empty() && !path.is_empty());

@@ -160,6 +160,7 @@ async fn every_attempt_has_the_same_head() {
         "/only?path",
         "//two",
         "*",
+        "/",
         "a.test:443",
         "://empty.scheme",
         "ws://[::1]/é",
