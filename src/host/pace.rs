@@ -22,6 +22,10 @@ const SHEDDING: Duration = Duration::from_secs(30);
 const CALM: Duration = Duration::from_secs(20);
 /// Up to this many retries simply go when their own delay is over.
 const SMALL_CROWD: u32 = 20;
+/// Without the throttle, this many accepted attempts earn a turn beside the pace for a first retry.
+/// Retries are then a small part of the traffic, and a host that refuses a share of all requests
+/// would otherwise slow them to a trickle.
+const ACCEPTED_PER_SPARE: u32 = 8;
 /// The delay that a limit is taken to mean when it names none.
 const USUAL_DELAY: Duration = Duration::from_secs(1);
 /// How much the rate grows in a second, before and after the first paced refusal.
@@ -68,6 +72,8 @@ struct Limit {
     first_turn_since_cut: Option<Time>,
     last_turn: Time,
     paused_until: Time,
+    /// What has been earned towards spare turns.
+    credit: u32,
     /// Too many calls are retrying for them to simply go.
     crowded: bool,
 }
@@ -82,6 +88,10 @@ impl Limit {
     fn growth(&self, fast: bool) -> f64 {
         let growth = if fast || self.searching { FAST_GROWTH } else { SLOW_GROWTH };
         growth.powf(1.0 / self.round_trip.as_secs_f64().max(1.0))
+    }
+
+    fn take_spare(&mut self) -> bool {
+        self.credit.checked_sub(ACCEPTED_PER_SPARE).map(|left| self.credit = left).is_some()
     }
 
     /// Takes the next turn, or says when it is.
@@ -149,6 +159,7 @@ impl Pace {
             (self.accepted, self.last_served) = (self.accepted.saturating_add(1), now);
             return;
         };
+        limit.credit = (limit.credit + 1).min(SMALL_CROWD * ACCEPTED_PER_SPARE);
         if paced || !limit.crowded {
             (self.last_served, limit.cuts_in_a_row) = (self.last_served.max(now), 0);
             limit.since_cut.0 = limit.since_cut.0.saturating_add(1);
@@ -184,6 +195,7 @@ impl Pace {
             cuts_in_a_row: 0,
             searching: true,
             inferred: true,
+            credit: 0,
             crowded: false,
         });
         (limit.last_met, limit.delay) = (now, limit.delay.max(delay.min(LONGEST_WAIT)));
@@ -218,10 +230,15 @@ impl Pace {
     }
 }
 
+fn takes_spares(ask: &Ask) -> bool {
+    ask.attempts == 1 && !ask.throttle
+}
+
 impl Rules for Pace {
-    /// First come, first served. Last retries wait apart, since they wait for a better moment.
+    /// First come, first served. Last retries wait apart for a better moment, and first retries
+    /// for spare turns.
     fn rank(ask: &Ask) -> (usize, u32) {
-        (ask.is_last.into(), 0)
+        (if takes_spares(ask) { 2 } else { ask.is_last.into() }, 0)
     }
 
     fn admit(&mut self, ask: &Ask, crowd: Crowd, now: Time) -> Result<Permit, Time> {
@@ -233,7 +250,7 @@ impl Rules for Pace {
             let refused_again = ask.attempts > 1 && crowd.calls > ask.passes;
             limit.crowded &= crowd.calls > 1;
             limit.crowded |= ask.throttle || crowd.calls > SMALL_CROWD || refused_again;
-            paced = limit.crowded;
+            paced = limit.crowded && !(takes_spares(ask) && limit.take_spare());
             if paced {
                 limit.take_turn(ask, crowd.waiting > 0, now)?;
             }

@@ -95,6 +95,8 @@ impl<V: Entry> Table<V> {
         let median = *uses.select_nth_unstable(entries.map.len() / 2).1;
         let old = entries.map.extract_if(|_, (used, value)| *used < median && !value.is_in_use());
         old.for_each(|(key, _)| _ = self.len_by_slot[key.slot()].fetch_sub(1, Relaxed));
+        // The marks that removals leave would otherwise make the map grow.
+        entries.map.shrink_to_fit();
         entries.survivors = entries.map.len();
     }
 }
