@@ -202,6 +202,7 @@ impl Call {
         Ask {
             lane: Lane::First,
             attempts: self.attempts,
+            refusals: 0,
             is_last: retries > 1 && self.tries() == retries,
             retries,
             passes: config.live.budget.passes,

@@ -43,6 +43,8 @@ pub(super) struct Route {
     sent: Time,
     /// How the latest attempt failed.
     failure: Option<Failure>,
+    /// How many attempts a rate limit has refused.
+    refusals: u32,
 }
 
 impl Route {
@@ -64,6 +66,7 @@ impl Route {
             name: None,
             sent: now,
             failure: None,
+            refusals: 0,
         }
     }
 
@@ -107,7 +110,12 @@ impl Route {
         let is_first = self.failure.is_none();
         let backoff = if is_first { SHORT_WAIT.min(ask.patience) } else { ask.backoff };
         let ticket = self.limit.get_or_insert_with(|| limit_ticket(config, request, self.host));
-        ticket.ask(self.budget.limits(), &Ask { backoff, ..ask }, waker, now)
+        ticket.ask(
+            self.budget.limits(),
+            &Ask { backoff, refusals: self.refusals, ..ask },
+            waker,
+            now,
+        )
     }
 
     /// Asks for leave to retry an attempt that is still in flight. It waits for as long as it takes.
@@ -229,6 +237,7 @@ impl Route {
         let (report, is_limit) =
             (Report { sent: self.sent, ..report }, report.failure == Some(Failure::Limit));
         self.failure = report.failure;
+        self.refusals += u32::from(is_limit);
         let (member, host) = (self.member.take(), self.host);
         if let Some(member) = member.as_ref().filter(|_| !is_limit) {
             self.report_to_member(config, member, &report, now);

@@ -22,9 +22,9 @@ const SHEDDING: Duration = Duration::from_secs(30);
 const CALM: Duration = Duration::from_secs(20);
 /// Up to this many retries simply go when their own delay is over.
 const SMALL_CROWD: u32 = 20;
-/// Without the throttle, this many accepted attempts earn a turn beside the pace for a first retry.
-/// Retries are then a small part of the traffic, and a host that refuses a share of all requests
-/// would otherwise slow them to a trickle.
+/// Without the throttle, this many accepted attempts earn a spare turn for a call that has been
+/// refused only once. A host that refuses a share of all requests would otherwise slow retries to a
+/// trickle, though they are a small part of its traffic.
 const ACCEPTED_PER_SPARE: u32 = 8;
 /// The delay that a limit is taken to mean when it names none.
 const USUAL_DELAY: Duration = Duration::from_secs(1);
@@ -231,12 +231,12 @@ impl Pace {
 }
 
 fn takes_spares(ask: &Ask) -> bool {
-    ask.attempts == 1 && !ask.throttle
+    ask.refusals == 1 && !ask.throttle
 }
 
 impl Rules for Pace {
-    /// First come, first served. Last retries wait apart for a better moment, and first retries
-    /// for spare turns.
+    /// First come, first served. Last retries wait apart for a better moment, and so do calls
+    /// that may take a spare turn.
     fn rank(ask: &Ask) -> (usize, u32) {
         (if takes_spares(ask) { 2 } else { ask.is_last.into() }, 0)
     }

@@ -51,6 +51,8 @@ pub(crate) struct Ask {
     pub(crate) lane: Lane,
     /// How many attempts the call has made.
     pub(crate) attempts: u32,
+    /// How many of them a rate limit has refused.
+    pub(crate) refusals: u32,
     /// The attempt would be the last of several retries.
     pub(crate) is_last: bool,
     pub(crate) retries: u32,

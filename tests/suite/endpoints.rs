@@ -283,3 +283,18 @@ async fn calls_on_several_threads_do_not_deadlock() {
     });
     join_all(calls).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_member_is_not_blamed_for_a_retry_that_a_hook_sends_elsewhere() {
+    let hosts = Hosts::new([('a', refused()), ('x', refused())]);
+    let layer = in_order().retries(1).prepare_retry(|mut head, _| async {
+        head.uri = http::Uri::from_static("http://x.test/");
+        Ok(head)
+    });
+    let client = layer.layer(hosts.service());
+    for _ in 0..5 {
+        client.send(get()).await.unwrap_err();
+    }
+    client.send(get()).await.unwrap();
+    assert_eq!(hosts.asked(), "axaxaxaxaxb");
+}

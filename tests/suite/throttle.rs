@@ -307,3 +307,14 @@ async fn an_attempt_is_not_cut_for_a_retry_that_the_limit_would_hold_back() {
     );
     assert_eq!(server.sent(), 2);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_that_was_overtaken_does_not_refill_the_quota() {
+    let left = |left: u8| status(200).header("ratelimit", &format!("\"minute\";r={left};t=60"));
+    let server = mock([left(5).after(ms(20)), left(0).after(ms(10)), status(200)]);
+    let layer = throttled();
+    let call = || server.via(layer.clone(), get());
+    assert!(matches!(tokio::join!(call(), call()), (Ok(_), Ok(_))));
+    call().await.unwrap();
+    assert_eq!(server.times(), [0, 0, 60_010]);
+}
