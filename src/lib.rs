@@ -15,28 +15,44 @@
 //! # Ok(()) }
 //! ```
 //!
-//! An *attempt* is any send, a *retry* is any attempt after the first, and a *call* is one request
-//! from the caller.
+//! # The defaults
+//!
+//! A *call* is one request from you, an *attempt* is one send of it, and a *retry* is any attempt
+//! after the first.
+//!
+//! - There are 3 retries of 408, 429, 5xx but 501, timeouts and transport errors. A POST or PATCH is
+//!   sent once.
+//! - The backoff starts at 300 ms and doubles, with jitter. `Retry-After` is honoured up to 20 s.
+//! - A silent attempt is cut after 10, 20 and then 40 s, but only if a retry can follow. Otherwise it
+//!   has 2 minutes, or 10 for a POST.
+//! - Retries to a failing host wait in a queue, for up to 10 s. First attempts never wait.
+//! - A streamed request body is replayed up to 2 MiB.
+//! - **Giving up is an `Err`**, also on a 503. The [`RetryError`] holds the last response.
 //!
 //! | To | Use | Guide |
 //! |---|---|---|
-//! | Retry requests | [`RetryLayer`] | [what is retried](guide::retries), [the budget](guide::budget) |
+//! | Retry requests | [`RetryLayer`] | [what is retried](guide::retries), [timeouts](guide::timeouts) |
+//! | Keep to a rate limit | [`RetryLayer::throttle`] | [hosts](guide::hosts) |
+//! | Spare a dead host, or fail over | [`RetryLayer::circuit_breaker`], [`Endpoints`] | [hosts](guide::hosts) |
 //! | Retry streams and files | [`ReplayBody`], [`BodyFactory`] | [request bodies](guide::bodies) |
-//! | Cut the latency tail | [`HedgeLayer`] | [the other layers](guide::layers) |
-//! | Retry a cut response body | [`BufferResponseLayer`] | |
-//! | Resume a cut download | [`ResumeLayer`] | |
-//! | Retry reqwest, tonic or any closure | [`RetryLayer`], [`Retrier`] | [integrations](guide::integrations), [migration](guide::migration) |
+//! | Retry a cut response, or cut the latency tail | [`BufferResponseLayer`], [`HedgeLayer`] | [what is retried](guide::retries) |
+//! | Resume a download | [`ResumeLayer`] | [downloads](guide::downloads) |
+//! | Retry reqwest, tonic or any closure | [`RetryLayer`], [`Retrier`] | [clients](guide::clients), [migration](guide::migration) |
+//! | Configure, watch and test it | [`RetrySettings`] | [production](guide::production), [testing](guide::testing) |
 //!
 //! # Features
 //!
 //! | Feature | Default | Adds |
 //! |---|---|---|
-//! | `hyper` | yes | Knows which of hyper's errors were never sent, and which no retry can help |
+//! | `hyper` | yes | Knows which of hyper's errors were never sent, and leaves its silent connections |
 //! | `axum` | yes | Replays `axum::body::Body` |
-//! | `tracing` | yes | Logs each retry, and giving up |
+//! | `tracing` | yes | Logs retries, giving up, and changes in a host's state |
 //! | `http2` | | Knows HTTP/2's REFUSED_STREAM and GOAWAY |
-//! | `reqwest` | | [`RetryLayer`] as a `reqwest_middleware::Middleware` |
+//! | `reqwest` | | The layers over reqwest, as middleware or around its client |
 //! | `grpc` | | `RetryLayer::grpc()`, for tonic |
+//! | `metrics` | | `RetryLayer::record_metrics()` |
+//! | `serde` | | Reads and writes [`RetrySettings`] |
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 #[macro_use]
 mod accessors;
@@ -78,18 +94,21 @@ pub use crate::{
 // Its examples use every feature, so they are tested only when all are on.
 #[cfg(all(doc, any(not(doctest), all(feature = "axum", feature = "grpc", feature = "reqwest"))))]
 pub mod guide {
-    #[doc = include_str!("../docs/retries.md")]
-    pub mod retries {}
-    #[doc = include_str!("../docs/bodies.md")]
-    pub mod bodies {}
-    #[doc = include_str!("../docs/budget.md")]
-    pub mod budget {}
-    #[doc = include_str!("../docs/layers.md")]
-    pub mod layers {}
-    #[doc = include_str!("../docs/integrations.md")]
-    pub mod integrations {}
-    #[doc = include_str!("../docs/migration.md")]
-    pub mod migration {}
+    macro_rules! pages {
+        ($($page:ident)*) => {$(
+            // The first definition of a link wins, so these replace a page's own, which name files.
+            #[doc = "[clients]: crate::guide::clients"]
+            #[doc = "[downloads]: crate::guide::downloads"]
+            #[doc = "[hosts]: crate::guide::hosts"]
+            #[doc = "[performance]: crate::guide::performance"]
+            #[doc = "[timeouts]: crate::guide::timeouts"]
+            #[doc = ""]
+            #[doc = include_str!(concat!("../docs/", stringify!($page), ".md"))]
+            pub mod $page {}
+        )*};
+    }
+    pages!(retries timeouts hosts bodies downloads clients production testing migration performance);
+
     #[cfg(doctest)]
     #[doc = include_str!("../README.md")]
     mod readme {}

@@ -23,7 +23,7 @@ pub enum StopReason {
     BudgetExhausted,
     /// The host is down. See [`circuit_breaker`](crate::RetryLayer::circuit_breaker).
     CircuitOpen,
-    /// The host's rate limit left no room for a first attempt. See
+    /// The host's rate limit left no room for the call. See
     /// [`throttle`](crate::RetryLayer::throttle).
     RateLimited,
     /// The request is not safe to repeat. See [`UnsafeMethods`](crate::UnsafeMethods).

@@ -41,7 +41,7 @@ impl RetryLayer<Grpc> {
     ///
     /// It retries only calls that provably were not processed, until you name the
     /// [`idempotent`](Self::idempotent) ones. As in gRPC itself there are no timeouts by default,
-    /// and a call's own `grpc-timeout` is its deadline. See the [guide](crate::guide::integrations).
+    /// and a call's own `grpc-timeout` is its deadline. See the [guide](crate::guide::clients).
     pub fn grpc() -> Self {
         let policy = Grpc {
             codes: Codes { retried: vec![Code::Unavailable], unprocessed: Vec::new() },

@@ -90,6 +90,8 @@ fn print_faults(seeds: &Seeds, with_peers: bool) {
         ("50% get 503 at 1/s", flaky(1.0, 0.5, 503)),
         ("50% get 502 at 1000/s", flaky(1000.0, 0.5, 502)),
         ("50% get 503 at 1000/s", flaky(1000.0, 0.5, 503)),
+        ("5% get 429 at 1000/s", flaky(1000.0, 0.05, 429)),
+        ("20% get 429 at 1000/s", flaky(1000.0, 0.2, 429)),
         ("Twice a shedding server's capacity", overload()),
         ("200 at once, each fails once: % success", each_fails_once(200)),
         ("Beside a route that answers 500", broken_route(500)),
@@ -161,7 +163,7 @@ fn print_worlds(first: u64) {
 
 fn main() {
     let (part, first) = (std::env::args().nth(1), std::env::args().nth(2));
-    let first: u64 = first.map_or(7000, |seed| seed.parse().expect("the seed is a number"));
+    let first: u64 = first.map_or(10_000, |seed| seed.parse().expect("the seed is a number"));
     let seeds = &(first..first + 5);
     let all = ["faults", "budgets", "limits", "replicas", "hedging", "worlds", "plots"];
     for part in part.as_deref().map_or(all.to_vec(), |part| vec![part]) {

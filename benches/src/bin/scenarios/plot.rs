@@ -40,14 +40,14 @@ pub fn draw(folder: &str, seed: u64) -> Result<(), Box<dyn Error>> {
         hit.answer(if BLIPS.iter().any(|blip| blip.0.contains(&hit.at)) { 503 } else { 200 })
     };
     let lines = [("plain retrying", Tower), ("tower + TpsBudget", TowerTps), ("this crate", Ours)]
-        .map(|(name, who)| (name, World::poisson(200.0, 60.0, seed).run(who.untimed(), server)));
+        .map(|(name, who)| (name, World::poisson(200.0, 65.0, seed).run(who.untimed(), server)));
     let panels: [Panel; 2] = [
         ("Failing attempts a second, for 200 calls a second", 1000.0, |run, second| {
             attempts(run, second, |status| status != 200)
         }),
         ("Calls that succeed in the end (%), by when they start", 115.0, success),
     ];
-    Picture { seconds: 60, faults: &BLIPS, lines: &lines, panels }
+    Picture { seconds: 65, faults: &BLIPS, lines: &lines, panels }
         .save(&format!("{folder}/blip.svg"))?;
 
     let batch = limits::USUAL;
