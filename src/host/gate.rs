@@ -96,7 +96,8 @@ impl<R: Rules> Gate<R> {
             return Err(Answer::Refused(Refusal::QueueFull));
         }
         if expired && self.queue.turns_away(answering, now) {
-            return Err(Answer::Refused(Refusal::Patience));
+            let reprieve = self.rules.reprieves(ask).then_some(Permit::Free);
+            return reprieve.ok_or(Answer::Refused(Refusal::Patience));
         }
         Err(Answer::Wait(if expired { until } else { until.min(wait.expires) }))
     }

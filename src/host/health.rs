@@ -13,10 +13,14 @@ use crate::{policy::Failure, time::Time};
 const PLAINLY_WELL: u32 = 20;
 /// This many failures in a row show an outage or a stall, and not just a flaky or busy host.
 const STALL: u32 = 10;
+/// For this long after a stall, retries of timeouts get no passes.
+const RECOVERY: Duration = Duration::from_secs(60);
 /// A host that is down fails its attempts more often than this.
 const NO_BAD_NEWS: Duration = Duration::from_secs(2);
 /// When every caller is waiting, only a probe can bring news. This is the longest to go without.
 const MAX_SILENCE: Duration = Duration::from_secs(5);
+/// The silence after which an attempt is first cut.
+const OVERDUE: Duration = Duration::from_secs(10);
 /// For this long after a 429, a host counts as being at its rate limit.
 const AT_LIMIT: Duration = Duration::from_secs(2);
 
@@ -42,7 +46,7 @@ struct Stall {
 
 impl Stall {
     fn new(last_timeout: Time, limit: Duration) -> Self {
-        Self { last_timeout, limit, queued: limit / 4 * 3 }
+        Self { last_timeout, limit, queued: limit / 2 }
     }
 
     fn shows_a_queue(&mut self, took: Duration, crowd: Crowd, now: Time) -> bool {
@@ -63,13 +67,16 @@ impl Health {
             && self.breaker.failures_in_a_row < STALL
     }
 
-    fn needs_no_token(&self, ask: &Ask, crowd: Crowd) -> bool {
+    fn needs_no_token(&self, ask: &Ask, crowd: Crowd, now: Time) -> bool {
+        // A host's first answers after a stall come from a long queue, and prove little.
+        let is_slow = self.breaker.failures_in_a_row > ask.retries
+            || self.stall.as_ref().is_some_and(|stall| now < stall.last_timeout + RECOVERY);
         match ask.lane {
             // These waited for the circuit to close, and must not all arrive at once.
             Lane::First => false,
             _ if !ask.budget || self.last_news == Time::LongAgo && ask.lane != Lane::Cut => true,
             // Each client of a fleet is a lone caller, and their passes would keep a slow host down.
-            Lane::Timeout | Lane::Cut if self.breaker.failures_in_a_row > ask.retries => false,
+            Lane::Timeout | Lane::Cut if is_slow => false,
             _ => crowd.calls <= ask.passes,
         }
     }
@@ -89,7 +96,7 @@ impl Rules for Health {
         if ask.breaker && self.breaker.opened.is_some() {
             return self.breaker.trial(now).map(|()| Permit::Free);
         }
-        if self.needs_no_token(ask, crowd) {
+        if self.needs_no_token(ask, crowd, now) {
             return Ok(Permit::Free);
         }
         let tokens = &mut self.tokens[ask.lane as usize];
@@ -133,17 +140,25 @@ impl Rules for Health {
         if self.stall.as_mut().is_some_and(|stall| stall.shows_a_queue(took, crowd, now)) {
             return self.breaker.succeeded();
         }
+        let at_limit = now - self.last_limit < AT_LIMIT;
         let plainly_well = self.successes_in_a_row >= PLAINLY_WELL;
         (self.last_success, self.successes_in_a_row) =
             (now, self.successes_in_a_row.saturating_add(1));
         for (tokens, lane) in self.tokens.iter_mut().zip(Lane::ALL) {
             let had_one = permit == Permit::Token(lane);
-            if lane != Lane::Fault || now - self.last_limit >= AT_LIMIT {
-                tokens.earn(lane, had_one, plainly_well, crowd.waiting);
-            } else if had_one || permit == Permit::Probe(lane) {
+            let was_its_retry = had_one || permit == Permit::Probe(lane);
+            let in_full = match lane {
+                // All that a circuit has held back is more than its host should get at once.
+                Lane::First => false,
+                // A prompt retry shows that the overdue attempt was lost, and not just slow.
+                Lane::Cut => was_its_retry && took < OVERDUE / 2,
                 // At a limit each retry takes another call's turn, so retries must pay their own way.
-                tokens.earn(lane, had_one, true, crowd.waiting);
-            }
+                Lane::Fault if at_limit && !was_its_retry => continue,
+                Lane::Fault => at_limit || plainly_well,
+                Lane::Overload | Lane::Timeout => plainly_well,
+            };
+            let cut_in_vain = lane == Lane::Cut && took >= OVERDUE;
+            tokens.earn(lane, had_one && !cut_in_vain, in_full, crowd.waiting);
         }
         self.breaker.succeeded()
     }

@@ -22,10 +22,11 @@ const SHEDDING: Duration = Duration::from_secs(30);
 const CALM: Duration = Duration::from_secs(20);
 /// Up to this many retries simply go when their own delay is over.
 const SMALL_CROWD: u32 = 20;
-/// Without the throttle, this many accepted attempts earn a spare turn for a call that has been
-/// refused only once. A host that refuses a share of all requests would otherwise slow retries to a
-/// trickle, though they are a small part of its traffic.
-const ACCEPTED_PER_SPARE: u32 = 8;
+/// A host that refuses a share of all requests would slow retries to a trickle, though they are a
+/// small part of its traffic. So what it accepts earns two kinds of spare turn: a rare one for a
+/// call that has been refused only once, and a commoner one for a call that would otherwise be lost.
+const ACCEPTED_PER_SPARE: usize = 8;
+const ACCEPTED_PER_REPRIEVE: usize = 3;
 /// The delay that a limit is taken to mean when it names none.
 const USUAL_DELAY: Duration = Duration::from_secs(1);
 /// How much the rate grows in a second, before and after the first paced refusal.
@@ -72,10 +73,24 @@ struct Limit {
     first_turn_since_cut: Option<Time>,
     last_turn: Time,
     paused_until: Time,
-    /// What has been earned towards spare turns.
-    credit: u32,
+    spares: Spares<ACCEPTED_PER_SPARE>,
+    reprieves: Spares<ACCEPTED_PER_REPRIEVE>,
     /// Too many calls are retrying for them to simply go.
     crowded: bool,
+}
+
+/// Turns outside the pace, each earned by `PRICE` accepted attempts.
+struct Spares<const PRICE: usize>(usize);
+
+impl<const PRICE: usize> Spares<PRICE> {
+    /// Enough is saved for a small crowd, and for the calls that are `waiting` to use it.
+    fn earn(&mut self, waiting: usize) {
+        self.0 = (self.0 + 1).min((SMALL_CROWD as usize + waiting) * PRICE);
+    }
+
+    fn take(&mut self) -> bool {
+        self.0.checked_sub(PRICE).map(|left| self.0 = left).is_some()
+    }
 }
 
 impl Limit {
@@ -88,10 +103,6 @@ impl Limit {
     fn growth(&self, fast: bool) -> f64 {
         let growth = if fast || self.searching { FAST_GROWTH } else { SLOW_GROWTH };
         growth.powf(1.0 / self.round_trip.as_secs_f64().max(1.0))
-    }
-
-    fn take_spare(&mut self) -> bool {
-        self.credit.checked_sub(ACCEPTED_PER_SPARE).map(|left| self.credit = left).is_some()
     }
 
     /// Takes the next turn, or says when it is.
@@ -154,12 +165,13 @@ impl Pace {
         paused.max(self.quota.used_up_until())
     }
 
-    fn accepted(&mut self, paced: bool, now: Time) {
+    fn accepted(&mut self, paced: bool, waiting: usize, now: Time) {
         let Some(limit) = &mut self.limit else {
             (self.accepted, self.last_served) = (self.accepted.saturating_add(1), now);
             return;
         };
-        limit.credit = (limit.credit + 1).min(SMALL_CROWD * ACCEPTED_PER_SPARE);
+        limit.spares.earn(0);
+        limit.reprieves.earn(waiting);
         if paced || !limit.crowded {
             (self.last_served, limit.cuts_in_a_row) = (self.last_served.max(now), 0);
             limit.since_cut.0 = limit.since_cut.0.saturating_add(1);
@@ -195,7 +207,8 @@ impl Pace {
             cuts_in_a_row: 0,
             searching: true,
             inferred: true,
-            credit: 0,
+            spares: Spares(0),
+            reprieves: Spares(0),
             crowded: false,
         });
         (limit.last_met, limit.delay) = (now, limit.delay.max(delay.min(LONGEST_WAIT)));
@@ -250,7 +263,7 @@ impl Rules for Pace {
             let refused_again = ask.attempts > 1 && crowd.calls > ask.passes;
             limit.crowded &= crowd.calls > 1;
             limit.crowded |= ask.throttle || crowd.calls > SMALL_CROWD || refused_again;
-            paced = limit.crowded && !(takes_spares(ask) && limit.take_spare());
+            paced = limit.crowded && !(takes_spares(ask) && limit.spares.take());
             if paced {
                 limit.take_turn(ask, crowd.waiting > 0, now)?;
             }
@@ -266,6 +279,10 @@ impl Rules for Pace {
             deadline => now + pause + queue >= deadline,
         };
         too_late.then_some(Refusal::TooLate(pause.saturating_add(queue)))
+    }
+
+    fn reprieves(&mut self, ask: &Ask) -> bool {
+        !ask.throttle && self.limit.as_mut().is_some_and(|limit| limit.reprieves.take())
     }
 
     fn hear(&mut self, report: &Report, permit: Permit, crowd: Crowd, now: Time) -> Option<Change> {
@@ -289,7 +306,7 @@ impl Rules for Pace {
             if self.limit.take_if(forgotten).is_some() {
                 (self.accepted, self.counting_since) = (0, Some(now));
             }
-            self.accepted(paced, now);
+            self.accepted(paced, crowd.waiting, now);
             return None;
         }
         if report.shedding {

@@ -26,6 +26,11 @@ pub(crate) trait Rules: Default {
     /// Why waiting is pointless for a call with `ahead` others before it, if it is.
     fn refuses(&self, ask: &Ask, ahead: usize, now: Time) -> Option<Refusal>;
 
+    /// Whether a call that has run out of patience may send its attempt after all.
+    fn reprieves(&mut self, _: &Ask) -> bool {
+        false
+    }
+
     /// Takes back a permit whose attempt was not sent, or was cancelled.
     fn give_back(&mut self, _: Permit) {}
 

@@ -59,10 +59,7 @@ impl Tokens {
     }
 
     /// Counts a success, and takes back the token that it went on, if it `had_one`.
-    pub(super) fn earn(&mut self, lane: Lane, had_one: bool, plainly_well: bool, waiting: usize) {
-        // On a host that is answering, an overdue attempt is most likely just in a queue. And all
-        // that a circuit has held back is more than a host that was just down should get at once.
-        let in_full = plainly_well && !matches!(lane, Lane::First | Lane::Cut);
+    pub(super) fn earn(&mut self, lane: Lane, had_one: bool, in_full: bool, waiting: usize) {
         let reward = if in_full { TOKEN } else { terms(lane).reward };
         // What is earned for the waiting calls is kept until they come for it.
         let earned = reward + TOKEN * i64::from(had_one);

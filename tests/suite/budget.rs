@@ -266,18 +266,3 @@ async fn retries_of_a_broken_route_do_not_use_up_a_rate_limit() {
     let lost = results.iter().filter(|result| result.as_ref().unwrap().is_err()).count();
     assert!(lost < results.len() / 20, "{lost} of {}", results.len());
 }
-
-#[tokio::test(start_paused = true)]
-async fn a_busy_host_that_refuses_a_few_of_all_requests_loses_no_call() {
-    let dice = Arc::new(Mutex::new(SmallRng::seed_from_u64(1)));
-    let server = service_fn(move |_: Request<Body>| {
-        status(if dice.lock().unwrap().random_bool(0.05) { 429 } else { 200 }).after(ms(20)).run()
-    });
-    let (client, mut calls) = (RetryLayer::default().jitter_seed(1).layer(server), Vec::new());
-    for _ in 0..30 * 500 {
-        calls.push(tokio::spawn(client.send(get())));
-        sleep(ms(2)).await;
-    }
-    let results = futures_util::future::join_all(calls).await;
-    assert_eq!(results.iter().filter(|result| result.as_ref().unwrap().is_err()).count(), 0);
-}

@@ -7,7 +7,7 @@ use rand::RngExt;
 
 use crate::{
     Scenario,
-    world::{Answer, Bucket, World},
+    world::{Answer, Bucket, Hit, World},
 };
 
 /// Attempts for each call, and the mean time to fail after the first 20 s.
@@ -57,11 +57,11 @@ pub fn each_fails_once(calls: usize) -> Scenario {
 
 /// A FIFO server of 1000/s that stalls for 10 s, and still works through abandoned requests.
 /// Gives the time from the end of the stall until its queue is shorter than the clients' timeout.
-pub fn stall(clients: usize) -> Scenario {
+pub fn stall(clients: usize, rate: f64) -> Scenario {
     Box::new(move |who, seed, _| {
         let (end, horizon, last_late) = (20.0, 300.0, Arc::new(Mutex::new(0.0)));
         let (mut free_at, late) = (0.0f64, last_late.clone());
-        World { clients, ..World::poisson(800.0, horizon, seed) }.run(
+        World { clients, ..World::poisson(rate, horizon, seed) }.run(
             who.timed(secs(1)),
             move |hit| {
                 free_at = free_at.max(hit.at) + 0.001;
@@ -114,6 +114,18 @@ pub fn broken_route(status: u16) -> Scenario {
             hit.answer(if hit.call % 10 < 3 { status } else { flaky })
         });
         vec![run.success(|call| call.id % 10 >= 3)]
+    })
+}
+
+/// A share of attempts never get an answer. The peers time out after 10 s, as our default first does.
+pub fn hanging(rate: f64, share: f64) -> Scenario {
+    Box::new(move |who, seed, _| {
+        let server = move |mut hit: Hit<'_>| {
+            let latency = if hit.rng.random_bool(share) { 1000.0 } else { 0.02 };
+            hit.answer_in(200, latency)
+        };
+        let run = World::poisson(rate, 30_000.0 / rate, seed).run(who.cutting_hangs(), server);
+        vec![run.success(|_| true), run.load()]
     })
 }
 

@@ -118,13 +118,14 @@ pub fn at_once(calls: usize) -> Scenario {
 }
 
 /// At twice a limit of 100/s, after the first minute: the mean time to fail, and the percentage of
-/// the limit that is used.
+/// the limit that is used. Then the attempts for each call.
 pub fn gateway() -> Scenario {
     Box::new(|who, seed, _| {
         let run = World::poisson(200.0, 180.0, seed).run(who.untimed(), USUAL.limit.server(0.02));
         let failed = run.calls.iter().filter(|call| call.at > 60.0 && !call.succeeded);
         let served =
             run.attempts.iter().filter(|(at, status)| (60.0..180.0).contains(at) && *status == 200);
-        vec![crate::mean(failed.map(|call| call.latency).collect()), served.count() as f64 / 120.0]
+        let to_fail = crate::mean(failed.map(|call| call.latency).collect());
+        vec![to_fail, served.count() as f64 / 120.0, run.load()]
     })
 }

@@ -96,9 +96,11 @@ fn print_faults(seeds: &Seeds, with_peers: bool) {
         ("200 at once, each fails once: % success", each_fails_once(200)),
         ("Beside a route that answers 500", broken_route(500)),
         ("Beside a route that answers 429", broken_route(429)),
+        ("45% hang at 100/s: % success / load", hanging(100.0, 0.45)),
         ("One caller, 30% time out", sequential_timeouts()),
-        ("10 s stall: seconds to recover", stall(1)),
-        ("The same over 800 clients", stall(800)),
+        ("10 s stall: seconds to recover", stall(1, 800.0)),
+        ("The same over 100 clients", stall(100, 800.0)),
+        ("The same over 800 clients", stall(800, 800.0)),
         ("500 at once into 50/s: completed / refused", limits::at_once(500)),
     ];
     let peers = [
@@ -116,7 +118,10 @@ fn print_faults(seeds: &Seeds, with_peers: bool) {
 
 fn print_limits(seeds: &Seeds) {
     let mut rows = Vec::from(BATCHES.map(|(name, batch)| (name, batch.scenario())));
-    rows.push(("Steady at twice the limit: seconds to fail / % of it used", limits::gateway()));
+    rows.push((
+        "Steady at twice the limit: seconds to fail / % of it used / load",
+        limits::gateway(),
+    ));
     compare("Calls lost / refused / time over ideal", &[Throttled, Ours, Tower], rows, Some(seeds));
 }
 
