@@ -82,8 +82,9 @@ impl<T: Transport> Driver<T, T::Future, T::Body, T::Reply, <T::Reply as Reply>::
         ready: impl FnOnce(&mut T) -> Poll<Result<(), BoxError>>,
         send: impl FnOnce(&mut T, Request<T::Body>) -> T::Future,
     ) -> Self {
-        let (mut call, body) =
-            Call::open(transport.config(), transport.policy(), limits, &mut request);
+        let resumed = request.extensions_mut().remove();
+        let mut call = Call::new(limits, &request);
+        let body = call.open((transport.config(), transport.policy()), request.body_mut(), resumed);
         // Most calls need no clock here, and the others only one reading.
         let clock = LazyCell::new(Time::now);
         let awaiting = if call.has_leave(transport.config(), || *clock) {

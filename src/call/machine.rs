@@ -82,30 +82,34 @@ pub(super) struct Call {
 }
 
 impl Call {
-    /// Keeps the request's head, and takes hold of its body.
+    /// Keeps the request's head.
+    #[inline(always)]
+    pub(super) fn new<B>(limits: Limits, request: &Request<B>) -> Self {
+        let head = RequestHead::of(request);
+        Self { head, limits, started: Time::LongAgo, attempts: 0, record: None }
+    }
+
+    /// Takes hold of the request's body.
     #[inline(always)]
     pub(super) fn open<B: Replayable>(
-        config: &Config,
-        policy: &impl Policy,
-        limits: Limits,
-        request: &mut Request<B>,
-    ) -> (Self, Replayer<B>) {
-        let resumed = request.extensions_mut().remove::<Resumed>();
-        let (head, body) = (RequestHead::of(request), request.body_mut());
-        let wants_replay = limits.may_retry() || resumed.is_some();
-        let replay = if wants_replay { policy.clone_body(&head, body) } else { None };
-        let body = Replayer::new(&head, body, replay, config.settings.replay_limit);
-        if limits.exact_timeout().is_some() {
+        &mut self,
+        (config, policy): (&Config, &impl Policy),
+        body: &mut B,
+        resumed: Option<Resumed>,
+    ) -> Replayer<B> {
+        let wants_replay = self.limits.may_retry() || resumed.is_some();
+        let replay = if wants_replay { policy.clone_body(&self.head, body) } else { None };
+        let body = Replayer::new(&self.head, body, replay, config.settings.replay_limit);
+        if self.limits.exact_timeout().is_some() {
             body.upload.time_every_frame();
         }
-        let mut call = Self { head, limits, started: Time::LongAgo, attempts: 0, record: None };
         if let Some(resumed) = resumed.filter(|_| body.check().is_ok()) {
-            call.limits.retries = 1;
-            call.record(config).resume(resumed);
-        } else if call.is_watched_from_the_start(config) {
-            call.record(config);
+            self.limits.retries = 1;
+            self.record(config).resume(resumed);
+        } else if self.is_watched_from_the_start(config) {
+            self.record(config);
         }
-        (call, body)
+        body
     }
 
     #[inline]

@@ -1,13 +1,15 @@
 //! What tells one host, and one of its rate limits, from another.
 
 use std::{
-    hash::{BuildHasher, DefaultHasher, Hasher, RandomState},
+    hash::{BuildHasher, Hasher, RandomState},
     sync::{Arc, LazyLock},
 };
 
 use http::Uri;
 
 use crate::replay::RequestHead;
+
+static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
 /// The low bits of a key, which a host shares with its rate limits.
 pub(super) const SLOTS: u64 = 1024;
@@ -48,7 +50,7 @@ impl<'a> Origin<'a> {
     }
 
     pub(crate) fn key(self) -> Key {
-        let mut hasher = hasher();
+        let mut hasher = SECRET.build_hasher();
         hasher.write(self.scheme);
         hasher.write_u8(b':');
         if self.host.iter().any(u8::is_ascii_uppercase) {
@@ -86,33 +88,30 @@ impl Key {
 
     /// The key of this host's rate limit for one tenant, whom `identify` writes to the hasher.
     pub(crate) fn for_tenant(self, identify: impl FnOnce(&mut dyn Hasher)) -> Self {
-        let mut hasher = hasher();
+        let mut hasher = SECRET.build_hasher();
         identify(&mut hasher);
-        Self(self.0 ^ hasher.finish() & !(SLOTS - 1))
+        self.with_tenant(hasher.finish())
     }
 
     /// The key of this host's rate limit for the request's credentials.
     pub(crate) fn for_credentials(self, head: &RequestHead) -> Self {
-        let mut key = self;
+        // A sum, since headers come in any order. With XOR, a repeated one would cancel itself.
+        let mut sum = 0u64;
         head.each_header(|name, value| {
             if CREDENTIALS.contains(&name) {
-                key = key.for_tenant(|hasher| {
-                    hasher.write_usize(name.len());
-                    hasher.write(value);
-                });
+                sum = sum.wrapping_add(SECRET.hash_one(value));
             }
         });
-        key
+        self.with_tenant(sum)
+    }
+
+    fn with_tenant(self, hash: u64) -> Self {
+        Self(self.0 ^ hash & !(SLOTS - 1))
     }
 
     pub(super) fn slot(self) -> usize {
         (self.0 % SLOTS) as usize
     }
-}
-
-fn hasher() -> DefaultHasher {
-    static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-    SECRET.build_hasher()
 }
 
 #[cfg(test)]

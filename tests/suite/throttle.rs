@@ -125,11 +125,12 @@ async fn a_call_whose_turn_cannot_come_before_its_deadline_ends_at_once() {
 async fn one_tenants_limit_never_holds_up_another() {
     let by_path = throttled().rate_limit_key(|request| request.uri().path().to_owned());
     type Tenant = fn(&str) -> Request<Body>;
-    let tenants: [(_, Tenant); 3] = [
+    let tenants: [(_, Tenant); 4] = [
         (throttled(), |name| with_header(post(), "authorization", name)),
         (throttled(), |name| {
             with_header(with_header(post(), "x-api-key", name), "x-pad", &"x".repeat(5000))
         }),
+        (throttled(), |name| with_header(with_header(post(), "api-key", name), "api-key", name)),
         (by_path, |name| request(Method::POST, &format!("http://a.test/{name}"), Body::empty())),
     ];
     for (layer, tenant) in tenants {

@@ -132,13 +132,19 @@ fn seatbelt_retry<S>(
     retry.recovery_with(|result, _| recovery(result)).layer(inner)
 }
 
+fn seatbelt_timeout<S>(
+    context: &Seatbelt,
+    limit: Duration,
+    inner: S,
+) -> seatbelt::timeout::Timeout<Req, Result<Res, io::Error>, S> {
+    let layer = seatbelt::timeout::Timeout::layer("timeout", context).timeout(limit);
+    layer.timeout_error(|_| io::Error::from(io::ErrorKind::TimedOut)).layer(inner)
+}
+
 fn seatbelt_stack() -> impl Service<Req, Error = io::Error> + Send {
-    let context = Seatbelt::new(tick::Clock::new_tokio());
-    let timeout = |limit| {
-        let layer = seatbelt::timeout::Timeout::layer("timeout", &context).timeout(limit);
-        layer.timeout_error(|_| io::Error::from(io::ErrorKind::TimedOut))
-    };
-    timeout(DEADLINE).layer(seatbelt_retry(&context, timeout(ATTEMPT).layer(inner())))
+    let context = &Seatbelt::new(tick::Clock::new_tokio());
+    let attempt = seatbelt_timeout(context, ATTEMPT, inner());
+    seatbelt_timeout(context, DEADLINE, seatbelt_retry(context, attempt))
 }
 
 /// The bare service, ours by `call` and by `send`, tower, backon, tower-resilience and seatbelt.

@@ -66,22 +66,27 @@ pub fn run() {
 
 /// The features that keep state for a healthy host.
 fn hosts() {
-    let context = Seatbelt::new(tick::Clock::new_tokio());
-    let breaker = seatbelt::breaker::Breaker::layer("breaker", &context)
-        .recovery_with(|result, _| recovery(result))
-        .rejected_input_error(|_, _| io::Error::other("open"));
-    let peer = seatbelt_retry(&context, breaker.layer(inner()));
+    let context = &Seatbelt::new(tick::Clock::new_tokio());
+    let breaker = || {
+        seatbelt::breaker::Breaker::layer("breaker", context)
+            .recovery_with(|result, _| recovery(result))
+            .rejected_input_error(|_, _| io::Error::other("open"))
+    };
     let ours = RetryLayer::default().throttle().circuit_breaker().layer(inner());
     let input = || fresh(4);
-    let all =
-        || [service(input, inner()), service(input, ours.clone()), service(input, peer.clone())];
-    compare("Throttle and breaker", "seatbelt retry + breaker", all());
-    let mut pairs = all().into_iter().zip(all()).map(two_threads);
-    compare(
-        "The same, on two threads",
-        "seatbelt retry + breaker",
-        [(); 3].map(|()| pairs.next().unwrap()),
-    );
+    let timed = breaker().layer(seatbelt_timeout(context, ATTEMPT, inner()));
+    let timed = seatbelt_timeout(context, DEADLINE, seatbelt_retry(context, timed));
+    let untimed = seatbelt_retry(context, breaker().layer(inner()));
+    let peers: [(_, &dyn Fn() -> _); 2] = [
+        ("seatbelt retry + breaker + timeouts", &|| service(input, timed.clone())),
+        ("seatbelt retry + breaker, no timeouts", &|| service(input, untimed.clone())),
+    ];
+    for (name, peer) in peers {
+        let all = || [service(input, inner()), service(input, ours.clone()), peer()];
+        compare("Throttle and breaker", name, all());
+        let mut pairs = all().into_iter().zip(all()).map(two_threads);
+        compare("The same, on two threads", name, [(); 3].map(|()| pairs.next().unwrap()));
+    }
 
     metrics_exporter_prometheus::PrometheusBuilder::new().install_recorder().unwrap();
     let members = Endpoints::balanced([
@@ -225,6 +230,15 @@ impl Middleware for Answer {
     }
 }
 
+/// The least that any middleware must do to read a request's own extensions.
+fn there_and_back(request: reqwest::Request) -> reqwest::Request {
+    let url = request.url().clone();
+    let (head, _) = Request::<reqwest::Body>::try_from(request).unwrap().into_parts();
+    let mut request = reqwest::Request::new(head.method, url);
+    *request.headers_mut() = head.headers;
+    request
+}
+
 fn reqwest() {
     let builder = || ClientBuilder::new(reqwest::Client::new());
     let peer = || {
@@ -265,6 +279,8 @@ fn reqwest() {
             "reqwest-retry, no timeouts",
             [run(&bare), run(&ours), run(&peer)],
         );
+        let converted = calls(input, |request, _| bare.execute(there_and_back(request)));
+        alone(&format!("reqwest, {headers} headers: only converted"), vec![run(&bare), converted]);
     }
 }
 
