@@ -17,14 +17,12 @@ use crate::{
     error::{BoxFuture, Explained},
     policy::{WholeBody, explain},
     replay::ReplayBody,
-    time::{Time, Timer},
+    time::{FRAMES_PER_POLL, Time, Timer},
 };
 
 const DEFAULT_LIMIT: usize = 16 * 1024 * 1024;
 /// A failure's head says what matters, so its body is not waited for through a longer silence.
 const FAILURE_SILENCE: Duration = Duration::from_secs(5);
-/// A body that is always ready must not keep the timeouts from firing.
-const FRAMES_PER_POLL: usize = 128;
 
 /// Reads each response's whole body before returning it. Put it below a
 /// [`RetryLayer`](crate::RetryLayer), for API calls.

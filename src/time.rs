@@ -16,6 +16,10 @@ use tokio::{
 /// Thirty years. Adding more to an `Instant` could overflow.
 const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
 
+/// A loop that reads a body yields after this many frames, or one that is always ready would keep
+/// the timers from being polled.
+pub(crate) const FRAMES_PER_POLL: usize = 128;
+
 /// A point in time whose arithmetic saturates, so that every setting is usable.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Time {

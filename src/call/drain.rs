@@ -11,11 +11,11 @@ use bytes::{Buf, BufMut, Bytes};
 use http::Response;
 use http_body::Body;
 
+use crate::time::FRAMES_PER_POLL;
+
 const MAX_BYTES: usize = 64 * 1024;
 /// How long a call that has given up waits for the body of its last response.
 pub(super) const LAST_DRAIN: Duration = Duration::from_secs(1);
-/// A body that is always ready must not keep the timer from being polled.
-const FRAMES_PER_POLL: usize = 128;
 
 pub(super) struct Drain<D> {
     pub(super) response: Response<Vec<u8>>,

@@ -244,3 +244,38 @@ impl Ticket {
         gate.queue.wake_first(Time::now);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::{Lane, health::Health};
+
+    #[test]
+    fn a_million_calls_may_wait_and_no_more() {
+        let ask = Ask {
+            lane: Lane::Fault,
+            attempts: 1,
+            refusals: 0,
+            is_last: false,
+            retries: 3,
+            passes: 3,
+            budget: true,
+            breaker: false,
+            throttle: false,
+            patience: Duration::from_secs(10),
+            backoff: Duration::ZERO,
+            deadline: Time::Never,
+        };
+        let (gates, key, now) = (Table::<Gate<Health>>::default(), Key::unique(), Time::now());
+        gates.update(key, |gate| {
+            gate.calls = 999_999;
+            for _ in 0..gate.calls {
+                let place = gate.queue.next_place(Health::rank(&ask));
+                gate.queue.wait(place, Waker::noop(), Time::Never);
+            }
+        });
+        let join = || Ticket::new(key).ask(&gates, &ask, Some(Waker::noop()), now);
+        assert!(matches!(join(), Answer::Wait(_)));
+        assert!((0..100).all(|_| matches!(join(), Answer::Refused(Refusal::QueueFull))));
+    }
+}

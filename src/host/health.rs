@@ -67,6 +67,10 @@ impl Health {
             && self.breaker.failures_in_a_row < STALL
     }
 
+    fn is_at_limit(&self, now: Time) -> bool {
+        now - self.last_limit < AT_LIMIT
+    }
+
     fn needs_no_token(&self, ask: &Ask, crowd: Crowd, now: Time) -> bool {
         // A host's first answers after a stall come from a long queue, and prove little.
         let is_slow = self.breaker.failures_in_a_row > ask.retries
@@ -99,6 +103,8 @@ impl Rules for Health {
         if self.needs_no_token(ask, crowd, now) {
             return Ok(Permit::Free);
         }
+        // A probe will probably fail, which wastes a call's last retry, or a turn at a rate limit.
+        let is_costly = ask.is_last || self.is_at_limit(now);
         let tokens = &mut self.tokens[ask.lane as usize];
         if tokens.take(ask.lane) {
             return Ok(Permit::Token(ask.lane));
@@ -106,7 +112,7 @@ impl Rules for Health {
         if ask.passes == 0 && ask.lane != Lane::First {
             return Err(Time::Never);
         }
-        tokens.probe(ask.lane, ask.is_last, (self.last_news, MAX_SILENCE), now)?;
+        tokens.probe(ask.lane, is_costly, (self.last_news, MAX_SILENCE), now)?;
         Ok(Permit::Probe(ask.lane))
     }
 
@@ -140,7 +146,7 @@ impl Rules for Health {
         if self.stall.as_mut().is_some_and(|stall| stall.shows_a_queue(took, crowd, now)) {
             return self.breaker.succeeded();
         }
-        let at_limit = now - self.last_limit < AT_LIMIT;
+        let at_limit = self.is_at_limit(now);
         let plainly_well = self.successes_in_a_row >= PLAINLY_WELL;
         (self.last_success, self.successes_in_a_row) =
             (now, self.successes_in_a_row.saturating_add(1));

@@ -10,6 +10,7 @@ mod endpoints;
 mod gate;
 mod health;
 mod key;
+mod limit;
 mod pace;
 mod queue;
 mod quota;
@@ -25,7 +26,7 @@ pub(crate) use self::{
     endpoints::{Choice, Lease, Standing},
     gate::{Answer, Ticket},
     key::{Key, Origin},
-    pace::LONGEST_WAIT,
+    limit::LONGEST_WAIT,
     rules::{Ask, Change, Lane, Refusal, Report},
     table::{Entry, Table, lock},
 };

@@ -13,20 +13,16 @@ pub(super) struct Allowance {
     pub(super) reset: Time,
     /// When the window before this one ended. Answers to requests from before then are old news.
     began: Time,
-    /// The most that a window has been seen to hold.
+    /// The most that a window has been seen to hold, or 0 if no quota is known.
     size: u64,
 }
 
 impl Allowance {
-    pub(super) fn is_known(&self) -> bool {
-        self.size > 0
-    }
-
     /// Whether one more attempt fits beside those `in_flight`, or else when the quota is reset.
     pub(super) fn admit(&self, in_flight: u32, now: Time) -> Result<(), Time> {
         let (left, reset) =
             if now < self.reset { (self.left, self.reset) } else { (self.size, Time::Never) };
-        if !self.is_known() || left > in_flight.into() { Ok(()) } else { Err(reset) }
+        if self.size == 0 || left > in_flight.into() { Ok(()) } else { Err(reset) }
     }
 
     /// When the quota is reset, if nothing is left of it.

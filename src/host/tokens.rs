@@ -67,16 +67,16 @@ impl Tokens {
             (self.spent - earned).max(terms(lane).capacity - MAX_SAVED - TOKEN * waiting as i64);
     }
 
-    /// Sends a probe, or says when one is due. A probe will probably fail, so a call's last retry
-    /// is used for one more sparingly. `silence` is the longest to go with no news of the host.
+    /// Sends a probe, or says when one is due. Costly ones go at most once a second. `silence` is
+    /// the longest to go with no news of the host.
     pub(super) fn probe(
         &mut self,
         lane: Lane,
-        is_last: bool,
+        is_costly: bool,
         (last_news, silence): (Time, Duration),
         now: Time,
     ) -> Result<(), Time> {
-        let floor = Duration::from_secs(is_last.into());
+        let floor = Duration::from_secs(is_costly.into());
         let regular = self.last_probe + terms(lane).probe_every.max(floor);
         let due = regular.min(self.last_probe.max(last_news) + silence);
         if now < due {

@@ -6,7 +6,7 @@ mod backoff;
 mod default;
 mod describe;
 pub(crate) mod errors;
-mod failure;
+pub(crate) mod failure;
 pub(crate) mod hints;
 #[cfg(feature = "hyper")]
 mod phrases;

@@ -10,12 +10,10 @@ use http_body::{Body, Frame};
 use tower::BoxError;
 
 use super::range::Span;
-use crate::error::Explained;
+use crate::{error::Explained, time::FRAMES_PER_POLL};
 
 /// How many bytes are fetched twice, to check a join that the headers cannot vouch for.
 const OVERLAP: usize = 64;
-/// A body that is always ready, and never has anything new, must not keep the timer from firing.
-const FRAMES_PER_POLL: usize = 128;
 
 /// What the caller has yet to get.
 pub(super) struct Missing {

@@ -18,6 +18,7 @@ mod handover;
 mod hedge;
 mod hints;
 mod hooks;
+mod limits;
 #[cfg(feature = "metrics")]
 mod metrics;
 mod no_harm;

@@ -3,16 +3,14 @@
 use std::time::Duration;
 
 use h2::Reason;
-use http::{HeaderMap, HeaderName};
+use http::HeaderMap;
 use tonic::{Code, Status, TimeoutExpired};
 use tower::timeout::error::Elapsed;
 
 use crate::{
     error::{DynError, chain},
-    policy::{Attempt, DefaultPolicy, Policy, Verdict},
+    policy::{Attempt, DefaultPolicy, Policy, Verdict, failure::GRPC_STATUS},
 };
-
-const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 
 /// Decides by the code that the caller would see.
 #[derive(Clone, Debug)]
