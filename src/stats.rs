@@ -50,7 +50,7 @@ impl fmt::Display for StopReason {
             Self::Success => "the call succeeded",
             Self::Permanent => "a retry would not help",
             Self::RetriesExhausted => "no retries are left",
-            Self::Deadline => "no time is left before the deadline",
+            Self::Deadline => "no time is left",
             Self::BudgetExhausted => "the host's retry budget is spent",
             Self::CircuitOpen => "the host is down, and its circuit is open",
             Self::RateLimited => "the host's rate limit leaves no room",

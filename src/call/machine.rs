@@ -207,6 +207,7 @@ impl Call {
             lane: Lane::First,
             attempts: self.attempts,
             refusals: 0,
+            timed_out: false,
             is_last: retries > 1 && self.tries() == retries,
             retries,
             passes: config.live.budget.passes,
@@ -336,8 +337,8 @@ impl Call {
     ) -> Option<TimedOut> {
         let (limits, deadline) = (self.limits, self.deadline());
         let record = self.record(config);
-        let upload = body.upload.progress();
-        let reading = record.stopwatch.read((&limits, &config.settings), deadline, upload, now);
+        let signs = (body.upload.progress(), record.route.excuses(now));
+        let reading = record.stopwatch.read((&limits, &config.settings), deadline, signs, now);
         if limits.client == Client::Tower && !matches!(reading, Reading::InTime) {
             record.connection.went_silent(&config.live.connections);
         }
@@ -500,8 +501,13 @@ impl Call {
         let attempt = self.attempt(config, outcome);
         events::attempt_ended(config, &attempt, took);
         let summary = Summary::of(config, &attempt, verdict, took);
-        let keep_stats = self.limits.record_stats;
+        let (keep_stats, is_write) = (self.limits.record_stats, self.limits.is_write);
         let (head, record) = self.head_and_record(config);
+        // A POST is never cut, and is often far slower than the requests that are.
+        let silence = record.stopwatch.long_silence(&config.settings, now);
+        if let Some(silence) = silence.filter(|_| outcome.is_answer() && !is_write) {
+            record.route.answered_slowly(silence, now);
+        }
         record.report(config, head, summary, retrying, keep_stats, now);
     }
 

@@ -8,7 +8,7 @@ use std::{
 
 use http::Uri;
 
-use super::{config::Config, events, neighbours::HedgeLink};
+use super::{config::Config, events, neighbours::HedgeLink, stopwatch::Excuses};
 use crate::{
     host::{
         Answer, Ask, Budget, Choice, Endpoints, Key, Lane, Lease, Origin, Report, Standing, Ticket,
@@ -125,7 +125,9 @@ impl Route {
             self.withdraw();
             return Answer::Wait(Time::Never);
         }
-        self.ask_health(Ask { lane: Lane::Cut, backoff: Duration::MAX, ..ask }, Some(waker), now)
+        let timed_out = self.failure == Some(Failure::Timeout);
+        let ask = Ask { lane: Lane::Cut, backoff: Duration::MAX, timed_out, ..ask };
+        self.ask_health(ask, Some(waker), now)
     }
 
     fn ask_health(&mut self, ask: Ask, waker: Option<&Waker>, now: Time) -> Answer {
@@ -139,6 +141,17 @@ impl Route {
         }
         self.withdraw();
         Answer::Go
+    }
+
+    /// What may explain a silence of the attempt in flight.
+    pub(super) fn excuses(&self, now: Time) -> Excuses {
+        let (slowness, waiting) =
+            (self.budget.slowness(self.host, now), self.budget.waiting(self.host));
+        Excuses { slowness, overdue_calls: waiting as u32 }
+    }
+
+    pub(super) fn answered_slowly(&self, silence: Duration, now: Time) {
+        self.budget.answered_slowly(self.host, silence, now);
     }
 
     /// Whether the call is in its host's queue while an attempt is in flight.

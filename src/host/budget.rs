@@ -2,7 +2,10 @@
 
 use std::{any::Any, fmt, sync::Arc, time::Duration};
 
-use super::{gate::Gate, health::Health, key::Key, pace::Pace, rules::Rules, table::Table};
+use super::{
+    gate::Gate, health::Health, key::Key, pace::Pace, rules::Rules, slowness::Slowness,
+    table::Table,
+};
 use crate::time::Time;
 
 /// What a [`RetryLayer`](crate::RetryLayer) knows of its hosts, and the limit on their retries.
@@ -26,11 +29,12 @@ pub struct Budget {
     pub(crate) patience: Duration,
 }
 
-/// A healthy host has no entry in either, unless it is throttled.
+/// A healthy host has no entry in any, unless it is throttled or slow.
 #[derive(Default)]
 struct Gates {
     health: Table<Gate<Health>>,
     limits: Table<Gate<Pace>>,
+    slowness: Table<Slowness>,
 }
 
 /// A troubled host, or one credential's rate limit at a host. See [`Budget::hosts`].
@@ -130,6 +134,20 @@ impl Budget {
     /// Whether an attempt would have to wait under this rate limit.
     pub(crate) fn is_holding_back(&self, limit: Key, now: Time) -> bool {
         self.limits().update(limit, |gate| gate.queue.len() > 0 || gate.rules.paused_until() > now)
+    }
+
+    /// The silence before the host's recent slow answers, if it has given any.
+    pub(crate) fn slowness(&self, host: Key, now: Time) -> Duration {
+        self.gates.slowness.update(host, |slowness| slowness.read(now))
+    }
+
+    pub(crate) fn answered_slowly(&self, host: Key, silence: Duration, now: Time) {
+        self.gates.slowness.update(host, |slowness| slowness.hear(silence, now));
+    }
+
+    /// How many calls are waiting for the host's leave to retry.
+    pub(crate) fn waiting(&self, host: Key) -> usize {
+        self.health().update(host, |gate| gate.queue.len())
     }
 
     /// Keeps `guard` for as long as the host is down.

@@ -256,6 +256,7 @@ mod tests {
             lane: Lane::Fault,
             attempts: 1,
             refusals: 0,
+            timed_out: false,
             is_last: false,
             retries: 3,
             passes: 3,

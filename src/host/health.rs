@@ -5,7 +5,8 @@ use std::time::Duration;
 use super::{
     breaker::Breaker,
     rules::{Ask, Change, Crowd, FORGET_AFTER, Lane, Permit, Refusal, Report, Rules},
-    tokens::Tokens,
+    stall::Stall,
+    tokens::{Tokens, probe_every},
 };
 use crate::{policy::Failure, time::Time};
 
@@ -13,12 +14,11 @@ use crate::{policy::Failure, time::Time};
 const PLAINLY_WELL: u32 = 20;
 /// This many failures in a row show an outage or a stall, and not just a flaky or busy host.
 const STALL: u32 = 10;
-/// For this long after a stall, retries of timeouts get no passes.
-const RECOVERY: Duration = Duration::from_secs(60);
 /// A host that is down fails its attempts more often than this.
 const NO_BAD_NEWS: Duration = Duration::from_secs(2);
-/// When every caller is waiting, only a probe can bring news. This is the longest to go without.
-const MAX_SILENCE: Duration = Duration::from_secs(5);
+const COSTLY_PROBE_EVERY: Duration = Duration::from_secs(1);
+/// A slow host has answered one of the other calls by then.
+const BLIND_CUT_EVERY: Duration = Duration::from_secs(60);
 /// The silence after which an attempt is first cut.
 const OVERDUE: Duration = Duration::from_secs(10);
 /// For this long after a 429, a host counts as being at its rate limit.
@@ -30,30 +30,10 @@ pub(crate) struct Health {
     pub(super) breaker: Breaker,
     successes_in_a_row: u32,
     last_success: Time,
+    last_failure: Time,
     last_news: Time,
     pub(super) last_limit: Time,
     stall: Option<Stall>,
-}
-
-/// After a stall, an answer's latency tells whether the host has room for the calls that wait.
-struct Stall {
-    last_timeout: Time,
-    /// How long the attempt that timed out had taken.
-    limit: Duration,
-    /// An answer this slow stood in a queue, which more calls would push past the timeout.
-    queued: Duration,
-}
-
-impl Stall {
-    fn new(last_timeout: Time, limit: Duration) -> Self {
-        Self { last_timeout, limit, queued: limit / 2 }
-    }
-
-    fn shows_a_queue(&mut self, took: Duration, crowd: Crowd, now: Time) -> bool {
-        self.queued = self.queued.min(took + self.limit / 4);
-        let matters = crowd.waiting > 0 || now < self.last_timeout + self.limit.saturating_mul(3);
-        matters && took > self.queued
-    }
 }
 
 impl Health {
@@ -67,21 +47,54 @@ impl Health {
             && self.breaker.failures_in_a_row < STALL
     }
 
+    fn is_recovering(&self, now: Time) -> bool {
+        self.stall.as_ref().is_some_and(|stall| stall.is_recent(now))
+    }
+
     fn is_at_limit(&self, now: Time) -> bool {
         now - self.last_limit < AT_LIMIT
     }
 
+    /// A host that has yet to answer may be just slow, and then each cut adds to its queue. So one
+    /// call at a time finds out, with all of its retries.
+    fn cuts_blindly(&self, ask: &Ask) -> bool {
+        ask.lane == Lane::Cut && ask.budget && ask.passes > 0 && self.last_success == Time::LongAgo
+    }
+
     fn needs_no_token(&self, ask: &Ask, crowd: Crowd, now: Time) -> bool {
-        // A host's first answers after a stall come from a long queue, and prove little.
-        let is_slow = self.breaker.failures_in_a_row > ask.retries
-            || self.stall.as_ref().is_some_and(|stall| now < stall.last_timeout + RECOVERY);
+        let is_slow = self.breaker.failures_in_a_row > ask.retries || self.is_recovering(now);
         match ask.lane {
             // These waited for the circuit to close, and must not all arrive at once.
             Lane::First => false,
             _ if !ask.budget || self.last_news == Time::LongAgo && ask.lane != Lane::Cut => true,
             // Each client of a fleet is a lone caller, and their passes would keep a slow host down.
             Lane::Timeout | Lane::Cut if is_slow => false,
+            // Failures come quickly, so a slow host has taken the retries that are still out.
+            Lane::Fault if crowd.in_flight > 0 && now - self.last_failure >= NO_BAD_NEWS => true,
             _ => crowd.calls <= ask.passes,
+        }
+    }
+
+    /// Rewards each lane for a success, which went on `permit`.
+    fn earn(&mut self, permit: Permit, took: Duration, crowd: Crowd, now: Time) {
+        let (at_limit, recovering) = (self.is_at_limit(now), self.is_recovering(now));
+        let plainly_well = self.successes_in_a_row >= PLAINLY_WELL;
+        for (tokens, lane) in self.tokens.iter_mut().zip(Lane::ALL) {
+            let had_one = permit == Permit::Token(lane);
+            let was_its_retry = had_one || permit == Permit::Probe(lane);
+            let in_full = match lane {
+                // All that a circuit has held back is more than its host should get at once.
+                Lane::First => false,
+                // A prompt retry shows that the overdue attempt was lost, and not just slow.
+                Lane::Cut => was_its_retry && took < OVERDUE / 2,
+                // At a limit each retry takes another call's turn, so retries must pay their own way.
+                Lane::Fault if at_limit && !was_its_retry => continue,
+                Lane::Fault => at_limit || plainly_well,
+                Lane::Timeout => !recovering && (was_its_retry || plainly_well),
+                Lane::Overload => plainly_well,
+            };
+            let cut_in_vain = lane == Lane::Cut && took >= OVERDUE;
+            tokens.earn(lane, had_one && !cut_in_vain, in_full, crowd.waiting);
         }
     }
 }
@@ -94,26 +107,32 @@ impl Rules for Health {
 
     fn exempts(&self, ask: &Ask) -> bool {
         ask.lane == Lane::First && self.breaker.opened.is_none()
+            || self.cuts_blindly(ask) && ask.timed_out
     }
 
     fn admit(&mut self, ask: &Ask, crowd: Crowd, now: Time) -> Result<Permit, Time> {
         if ask.breaker && self.breaker.opened.is_some() {
             return self.breaker.trial(now).map(|()| Permit::Free);
         }
+        if self.cuts_blindly(ask) {
+            let every = if crowd.calls == 1 { Duration::ZERO } else { BLIND_CUT_EVERY };
+            return self.tokens[Lane::Cut as usize].probe(Lane::Cut, every, Time::Never, now);
+        }
         if self.needs_no_token(ask, crowd, now) {
             return Ok(Permit::Free);
         }
-        // A probe will probably fail, which wastes a call's last retry, or a turn at a rate limit.
-        let is_costly = ask.is_last || self.is_at_limit(now);
+        let at_limit = self.is_at_limit(now);
         let tokens = &mut self.tokens[ask.lane as usize];
-        if tokens.take(ask.lane) {
+        if tokens.take(ask.lane, crowd.waiting) {
             return Ok(Permit::Token(ask.lane));
         }
         if ask.passes == 0 && ask.lane != Lane::First {
             return Err(Time::Never);
         }
-        tokens.probe(ask.lane, is_costly, (self.last_news, MAX_SILENCE), now)?;
-        Ok(Permit::Probe(ask.lane))
+        // A probe will probably fail, which wastes a call's last retry, or a turn at a rate limit.
+        let least = if ask.is_last || at_limit { COSTLY_PROBE_EVERY } else { Duration::ZERO };
+        let every = probe_every(ask.lane).max(least);
+        tokens.probe(ask.lane, every, self.last_news, now)
     }
 
     fn refuses(&self, ask: &Ask, _: usize, now: Time) -> Option<Refusal> {
@@ -135,7 +154,7 @@ impl Rules for Health {
             self.stall = Some(Stall::new(now, took));
         }
         if report.failure.is_some() {
-            (self.successes_in_a_row, self.last_news) = (0, now);
+            (self.successes_in_a_row, self.last_failure, self.last_news) = (0, now, now);
             return self.breaker.failed(report.member, now);
         }
         if self.last_news != Time::LongAgo {
@@ -146,26 +165,9 @@ impl Rules for Health {
         if self.stall.as_mut().is_some_and(|stall| stall.shows_a_queue(took, crowd, now)) {
             return self.breaker.succeeded();
         }
-        let at_limit = self.is_at_limit(now);
-        let plainly_well = self.successes_in_a_row >= PLAINLY_WELL;
+        self.earn(permit, took, crowd, now);
         (self.last_success, self.successes_in_a_row) =
             (now, self.successes_in_a_row.saturating_add(1));
-        for (tokens, lane) in self.tokens.iter_mut().zip(Lane::ALL) {
-            let had_one = permit == Permit::Token(lane);
-            let was_its_retry = had_one || permit == Permit::Probe(lane);
-            let in_full = match lane {
-                // All that a circuit has held back is more than its host should get at once.
-                Lane::First => false,
-                // A prompt retry shows that the overdue attempt was lost, and not just slow.
-                Lane::Cut => was_its_retry && took < OVERDUE / 2,
-                // At a limit each retry takes another call's turn, so retries must pay their own way.
-                Lane::Fault if at_limit && !was_its_retry => continue,
-                Lane::Fault => at_limit || plainly_well,
-                Lane::Overload | Lane::Timeout => plainly_well,
-            };
-            let cut_in_vain = lane == Lane::Cut && took >= OVERDUE;
-            tokens.earn(lane, had_one && !cut_in_vain, in_full, crowd.waiting);
-        }
         self.breaker.succeeded()
     }
 

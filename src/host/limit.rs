@@ -18,6 +18,8 @@ const ACCEPTED_PER_SPARE: usize = 8;
 const ACCEPTED_PER_REPRIEVE: usize = 3;
 /// The delay that a limit is taken to mean when it names none.
 pub(super) const USUAL_DELAY: Duration = Duration::from_secs(1);
+/// Such a limit may count by the minute, so the throttle outwaits it for this long.
+const LONGEST_WINDOW: Duration = Duration::from_secs(61);
 /// How much the rate grows in a second, before and after the first paced refusal.
 const FAST_GROWTH: f64 = 1.5;
 const SLOW_GROWTH: f64 = 1.02;
@@ -51,6 +53,9 @@ pub(super) struct Limit {
     pub(super) paused_until: Time,
     spares: Spares<ACCEPTED_PER_SPARE>,
     reprieves: Spares<ACCEPTED_PER_REPRIEVE>,
+    /// When the throttle's attempts began to be refused with no delay named, if none has been
+    /// accepted since.
+    closed_since: Option<Time>,
     /// Too many calls are retrying for them to simply go.
     crowded: bool,
 }
@@ -75,6 +80,7 @@ impl Limit {
             paused_until: if report.throttle { now + delay } else { Time::LongAgo },
             spares: Spares(0),
             reprieves: Spares(0),
+            closed_since: None,
             crowded: false,
         };
         limit.met(report, delay, now);
@@ -111,6 +117,7 @@ impl Limit {
         self.reprieves.earn(crowd.waiting);
         let counts = permit == Permit::Turn || !self.crowded;
         if counts {
+            self.closed_since = None;
             (self.cuts_in_a_row, self.since_cut.0) = (0, self.since_cut.0.saturating_add(1));
         }
         counts
@@ -134,6 +141,9 @@ impl Limit {
             return false;
         }
         self.cut(report.sent, now);
+        if let Some(since) = self.closed_for_a_window(now) {
+            self.paused_until = (now + (now - since) / 2).min(self.window_ends());
+        }
         // A pause for a single refusal would waste most of a limit that has a small burst.
         if self.cuts_in_a_row >= 2 {
             self.paused_until = self.paused_until.max(now + delay);
@@ -145,7 +155,21 @@ impl Limit {
         now > self.last_met + self.delay + FORGET_AFTER
     }
 
+    /// The waiting calls have reason to hope until then.
+    pub(super) fn window_ends(&self) -> Time {
+        self.closed_since.map_or(Time::LongAgo, |since| since + LONGEST_WINDOW)
+    }
+
+    /// Since when the host has been closed, if that is too long for a bucket and not for a window.
+    fn closed_for_a_window(&self, now: Time) -> Option<Time> {
+        self.closed_since
+            .filter(|&since| now >= since + USUAL_DELAY * 2 && now < self.window_ends())
+    }
+
     fn met(&mut self, report: &Report, delay: Duration, now: Time) {
+        let unexplained =
+            report.throttle && report.delay.is_none() && report.failure == Some(Failure::Limit);
+        self.closed_since = self.closed_since.or(Some(now)).filter(|_| unexplained);
         (self.last_met, self.delay) = (now, self.delay.max(delay.min(LONGEST_WAIT)));
         self.inferred &= report.failure == Some(Failure::Overload);
         self.round_trip = now - report.sent;
@@ -169,7 +193,9 @@ impl Limit {
         let due = (self.last_turn + interval).max(self.paused_until);
         // A last retry must not be refused. It leaves room for first attempts that do not queue.
         let room = if ask.throttle { Duration::ZERO } else { interval };
-        let due = if ask.is_last { (due + room).max(self.clear_at) } else { due };
+        let window_ends = self.closed_for_a_window(now).map(|_| self.window_ends());
+        let clear_at = window_ends.filter(|&at| at < ask.deadline).unwrap_or(self.clear_at);
+        let due = if ask.is_last { (due + room).max(clear_at) } else { due };
         if now < due {
             return Err(due);
         }

@@ -15,6 +15,8 @@ mod pace;
 mod queue;
 mod quota;
 mod rules;
+mod slowness;
+mod stall;
 mod table;
 mod tokens;
 

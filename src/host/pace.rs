@@ -139,7 +139,8 @@ impl Rules for Pace {
     fn last_served(&self) -> Time {
         let turn = self.limit.as_ref().map_or(Duration::ZERO, Limit::interval);
         let slow_turn = if turn > USUAL_DELAY { turn } else { Duration::ZERO };
-        (self.last_served + slow_turn).max(self.quota.reset)
+        let window_ends = self.limit.as_ref().map_or(Time::LongAgo, Limit::window_ends);
+        (self.last_served + slow_turn).max(self.quota.reset).max(window_ends)
     }
 
     /// Refusals come quickly, so an attempt that is still out has most likely been accepted.

@@ -58,6 +58,8 @@ pub(crate) struct Ask {
     pub(crate) attempts: u32,
     /// How many of them a rate limit has refused.
     pub(crate) refusals: u32,
+    /// The latest of them timed out.
+    pub(crate) timed_out: bool,
     /// The attempt would be the last of several retries.
     pub(crate) is_last: bool,
     pub(crate) retries: u32,

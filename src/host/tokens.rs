@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::rules::Lane;
+use super::rules::{Lane, Permit};
 use crate::time::Time;
 
 /// Tokens are counted in tenths.
@@ -10,6 +10,11 @@ const TOKEN: i64 = 10;
 
 /// The most that any lane saves up.
 const MAX_SAVED: i64 = 20 * TOKEN;
+
+/// For each this many waiting calls, the lane for timeouts lends a token.
+const CALLS_PER_LOAN: i64 = 30;
+/// When every caller is waiting, only a probe can bring news. This is the longest to go without.
+const MAX_SILENCE: Duration = Duration::from_secs(5);
 
 struct Terms {
     /// What a host starts with.
@@ -23,13 +28,17 @@ struct Terms {
 fn terms(lane: Lane) -> Terms {
     let (tokens, reward, millis) = match lane {
         // First attempts that waited for a circuit to close.
-        Lane::First => (20, 1, 100),
+        Lane::First => (10, 1, 1000),
         Lane::Fault => (20, 5, 100),
         Lane::Overload => (20, 2, 100),
         Lane::Timeout => (1, 5, 30_000),
         Lane::Cut => (1, 1, 30_000),
     };
     Terms { capacity: tokens * TOKEN, reward, probe_every: Duration::from_millis(millis) }
+}
+
+pub(super) fn probe_every(lane: Lane) -> Duration {
+    terms(lane).probe_every
 }
 
 #[derive(Default)]
@@ -48,8 +57,10 @@ impl Tokens {
         self.spent + TOKEN > terms(lane).capacity
     }
 
-    pub(super) fn take(&mut self, lane: Lane) -> bool {
-        let available = !self.is_empty(lane);
+    /// A client with many calls `waiting` is not one of a large fleet, and may borrow a little.
+    pub(super) fn take(&mut self, lane: Lane, waiting: usize) -> bool {
+        let loan = if lane == Lane::Timeout { waiting as i64 / CALLS_PER_LOAN * TOKEN } else { 0 };
+        let available = self.spent + TOKEN <= (terms(lane).capacity + loan).min(MAX_SAVED);
         self.spent += TOKEN * i64::from(available);
         available
     }
@@ -67,23 +78,21 @@ impl Tokens {
             (self.spent - earned).max(terms(lane).capacity - MAX_SAVED - TOKEN * waiting as i64);
     }
 
-    /// Sends a probe, or says when one is due. Costly ones go at most once a second. `silence` is
-    /// the longest to go with no news of the host.
+    /// Sends a probe, or says when one is due: `every` so often, and after a silence since
+    /// `last_news`.
     pub(super) fn probe(
         &mut self,
         lane: Lane,
-        is_costly: bool,
-        (last_news, silence): (Time, Duration),
+        every: Duration,
+        last_news: Time,
         now: Time,
-    ) -> Result<(), Time> {
-        let floor = Duration::from_secs(is_costly.into());
-        let regular = self.last_probe + terms(lane).probe_every.max(floor);
-        let due = regular.min(self.last_probe.max(last_news) + silence);
+    ) -> Result<Permit, Time> {
+        let due = (self.last_probe + every).min(self.last_probe.max(last_news) + MAX_SILENCE);
         if now < due {
             return Err(due);
         }
         self.last_probe = now;
-        Ok(())
+        Ok(Permit::Probe(lane))
     }
 
     pub(super) fn unprobe(&mut self) {

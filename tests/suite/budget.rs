@@ -87,7 +87,7 @@ async fn a_crowd_probes_a_dead_host_ten_times_a_second_whatever_the_settings() {
         (layer().base_delay(ms(50)), status(503), 190..=225),
         (layer().deadline(ms(250)), status(503), 100..=135),
         // A host that may still be working on its requests is left almost alone.
-        (layer().attempt_timeout(secs(1)), hang(), 1..=6),
+        (layer().attempt_timeout(secs(1)), hang(), 1..=25),
     ] {
         let (server, mut calls) = (mock([step]), tokio::task::JoinSet::new());
         let client = layer.layer(server.clone());

@@ -18,6 +18,7 @@ struct Windows {
     size: u64,
     window: Duration,
     announced: bool,
+    names_delay: bool,
     started: Instant,
     /// The current window, its count, and the refusals so far.
     state: Arc<Mutex<(u64, u64, usize)>>,
@@ -25,7 +26,14 @@ struct Windows {
 
 impl Windows {
     fn new(size: u64, window: Duration, announced: bool) -> Self {
-        Self { size, window, announced, started: Instant::now(), state: Arc::default() }
+        Self {
+            size,
+            window,
+            announced,
+            names_delay: true,
+            started: Instant::now(),
+            state: Arc::default(),
+        }
     }
 
     fn step(&self) -> Step {
@@ -34,7 +42,8 @@ impl Windows {
         (*current, *used) = (at / window, if at / window == *current { *used + 1 } else { 1 });
         *refused += usize::from(*used > self.size);
         let reset = window - at % window;
-        let step = if *used > self.size { limited(reset) } else { status(200) }.after(ms(20));
+        let refusal = if self.names_delay { limited(reset) } else { status(429) };
+        let step = if *used > self.size { refusal } else { status(200) }.after(ms(20));
         let quota = format!("\"all\";r={};t={reset}", self.size.saturating_sub(*used));
         if self.announced { step.header("ratelimit", &quota) } else { step }
     }
@@ -318,4 +327,30 @@ async fn an_answer_that_was_overtaken_does_not_refill_the_quota() {
     assert!(matches!(tokio::join!(call(), call()), (Ok(_), Ok(_))));
     call().await.unwrap();
     assert_eq!(server.times(), [0, 0, 60_010]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_window_of_up_to_a_minute_is_outwaited_when_its_429_names_no_delay() {
+    for (size, window) in [(20, 1), (100, 5), (100, 15), (60, 60), (600, 60)] {
+        for workers in [1, 4, 50, 2000] {
+            let host = Windows { names_delay: false, ..Windows::new(size, secs(window), false) };
+            let calls = size as usize * 8;
+            let lost = host.batch(throttled(), calls, workers).await;
+            let took = host.started.elapsed().as_secs_f64() / (7 * window) as f64;
+            // A lone caller's last retry has nobody to tell it that the window has ended.
+            let prompt = took < 1.6 || workers == 1 && window < 60;
+            assert!(lost == 0 && prompt, "{size} in {window} s, {workers}: {lost} lost, {took}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_host_that_refuses_for_longer_than_that_is_not_waited_for_again() {
+    let (server, started) = (mock([status(429)]), Instant::now());
+    let (layer, mut ended) = (throttled(), Vec::new());
+    for _ in 0..3 {
+        server.via(layer.clone(), get()).await.unwrap_err();
+        ended.push(started.elapsed().as_secs());
+    }
+    assert!(ended[0] == 61 && ended[2] < 80, "{ended:?}");
 }

@@ -173,3 +173,56 @@ fn a_call_can_be_made_outside_the_runtime() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     assert_eq!(runtime.block_on(future).unwrap().status(), 204);
 }
+
+/// When the second attempt of a GET whose first one hangs is sent, in seconds.
+async fn cut_after(layer: &RetryLayer) -> u128 {
+    let server = mock([hang(), status(200)]);
+    server.via(layer.clone(), get()).await.unwrap();
+    server.times()[1] / 1000
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_host_that_has_answered_slowly_gets_more_time_for_a_while() {
+    let (layer, slow) = (steady(), || mock([status(200).after(secs(55))]));
+    let once = || with(get(), RetryOptions::new().retries(0));
+    slow().via(layer.clone(), once()).await.unwrap();
+    assert_eq!(cut_after(&layer).await, 110);
+
+    let hung = mock([hang()]);
+    hung.via(layer.clone(), once()).await.unwrap_err();
+    assert_eq!(hung.elapsed(), secs(165));
+    sleep(secs(10 * 60)).await;
+    assert_eq!(cut_after(&layer).await, 110);
+    sleep(secs(10 * 60)).await;
+    assert_eq!(cut_after(&layer).await, 10);
+
+    slow().via(layer.clone(), once()).await.unwrap();
+    sleep(secs(21 * 60)).await;
+    assert_eq!(cut_after(&layer).await, 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_post_a_slow_source_and_an_idle_caller_do_not_make_a_host_slow() {
+    let layer = steady();
+    mock([status(200).after(secs(55))]).via(layer.clone(), post()).await.unwrap();
+    let late = streamed([data("a"), Piece::Pause(secs(55)), data("b")]);
+    mock([status(200)]).via(layer.clone(), put(late)).await.unwrap();
+    let mut idle = Box::pin(layer.layer(mock([status(200).after(secs(1))])).send(get()));
+    assert!(futures_util::poll!(&mut idle).is_pending());
+    sleep(secs(55)).await;
+    idle.await.unwrap();
+    assert_eq!(cut_after(&layer).await, 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn uploads_that_share_a_link_get_more_time_up_to_ten_minutes() {
+    let upload = || put(Full::new(pattern(1 << 20)));
+    for (step, arrives) in [(status(200).after(secs(400)), true), (hang(), false)] {
+        let server = mock([step]);
+        let client = steady().layer(server.clone());
+        let results = futures_util::future::join_all((0..100).map(|_| client.send(upload()))).await;
+        let arrived = results.iter().filter(|result| result.is_ok()).count();
+        assert_eq!(arrived, if arrives { 100 } else { 0 });
+        assert!(server.elapsed() < secs(1100) && server.sent() < 140, "{:?}", server.elapsed());
+    }
+}

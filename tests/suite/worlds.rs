@@ -76,20 +76,84 @@ fn a_slow_route_on_a_quick_host_is_seldom_cut() {
     assert!(run.load() < 1.15, "{}", run.load());
 }
 
-/// The server has a queue, works at 80% load, and stops for 10 s.
+/// A server with a queue, which takes `rate` requests a second and stops for 10 s.
+fn stalling(rate: f64) -> impl FnMut(Hit<'_>) -> Answer + Send + 'static {
+    let mut free_at = 0.0;
+    move |hit| {
+        free_at = hit.at.max(free_at) + 1.0 / rate;
+        if (10.0..20.0).contains(&free_at) {
+            free_at = 20.0;
+        }
+        Answer::new(200, free_at - hit.at)
+    }
+}
+
 #[test]
 fn a_fleet_lets_a_stalled_host_recover_for_good() {
     for seed in 0..6 {
-        let (fleet, mut free_at) =
-            (World { clients: 80, ..World::poisson(80.0, 160.0, seed) }, 0.0);
-        let timed = || RetryLayer::default().attempt_timeout(secs(1));
-        let run = run(fleet, timed, move |hit| {
-            free_at = hit.at.max(free_at) + 0.01;
-            if (10.0..20.0).contains(&free_at) {
-                free_at = 20.0;
-            }
-            Answer::new(200, free_at - hit.at)
-        });
+        let fleet = World { clients: 80, ..World::poisson(80.0, 160.0, seed) };
+        let run = run(fleet, || RetryLayer::default().attempt_timeout(secs(1)), stalling(100.0));
         assert!(run.calls.iter().all(|call| call.at < 110.0 || call.attempts == 1), "seed {seed}");
+    }
+}
+
+#[test]
+fn the_calls_that_several_breakers_held_back_do_not_stall_the_host_again() {
+    for (clients, seed) in [(3, 0), (3, 1), (9, 0), (9, 1)] {
+        let fleet = World { clients, ..World::poisson(240.0, 50.0, seed) };
+        let layer = || RetryLayer::default().attempt_timeout(secs(1)).circuit_breaker();
+        let run = run(fleet, layer, stalling(300.0));
+        let timed_out = run.calls.iter().filter(|call| call.at > 28.0 && call.latency >= 1.0);
+        assert_eq!(timed_out.count(), 0, "{clients} clients, seed {seed}");
+    }
+}
+
+/// A pool of workers, which finish a job even if its client has left.
+fn pool(workers: usize, job: f64) -> impl FnMut(Hit<'_>) -> Answer + Send + 'static {
+    let mut free_at = vec![0.0f64; workers];
+    move |hit| {
+        let worker = free_at.iter_mut().min_by(|a, b| a.total_cmp(b)).unwrap();
+        *worker = worker.max(hit.at) + job;
+        Answer::new(200, *worker - hit.at)
+    }
+}
+
+#[test]
+fn cuts_do_not_overload_a_slow_pool_of_workers() {
+    for (workers, job, calls) in [(1, 25.0, 4), (1, 12.0, 8), (1, 5.0, 20), (4, 30.0, 12)] {
+        let run = run(World::batch(calls, calls, 1), RetryLayer::default, pool(workers, job));
+        assert!(run.lost() == 0.0 && run.attempts.len() <= calls + 3, "{workers} x {job} s");
+    }
+    for (workers, job) in [(1, 15.0), (4, 25.0), (8, 45.0)] {
+        let world = World::poisson(0.6 * workers as f64 / job, 10_000.0, 1);
+        let run = run(world, RetryLayer::default, pool(workers, job));
+        assert!(run.lost() == 0.0 && run.load() < 1.05, "{workers} x {job} s: {}", run.load());
+    }
+}
+
+#[test]
+fn a_queue_that_keeps_moving_is_not_silence() {
+    let run = run(World::batch(1000, 1000, 1), RetryLayer::default, pool(5, 2.0));
+    assert!(run.lost() == 0.0 && run.load() < 1.01 && run.duration() > 399.0);
+}
+
+#[test]
+fn a_dropped_connection_does_not_make_slow_calls_miss_their_deadline() {
+    let layer = || RetryLayer::default().deadline(secs(10));
+    let run = run(World::batch(1000, 1000, 1), layer, |hit| match hit.first_try {
+        true => Answer::new(502, 2.0),
+        false => Answer::new(200, 3.0),
+    });
+    assert_eq!(run.lost(), 0.0);
+}
+
+#[test]
+fn a_burst_of_which_many_time_out_at_a_gateway_is_saved() {
+    for seed in 0..10 {
+        let run = run(World::batch(500, 500, seed), RetryLayer::default, |mut hit| {
+            if hit.rng.random_bool(0.3) { hit.answer_in(504, 5.0) } else { hit.answer(200) }
+        });
+        // Four attempts would save 99.2%.
+        assert!(run.success(|_| true) > 97.5, "seed {seed}");
     }
 }
