@@ -22,7 +22,7 @@ impl Allowance {
     pub(super) fn admit(&self, in_flight: u32, now: Time) -> Result<(), Time> {
         let (left, reset) =
             if now < self.reset { (self.left, self.reset) } else { (self.size, Time::Never) };
-        if self.size == 0 || left > in_flight.into() { Ok(()) } else { Err(reset) }
+        if self.size == 0 || left > u64::from(in_flight) { Ok(()) } else { Err(reset) }
     }
 
     /// When the quota is reset, if nothing is left of it.
