@@ -179,3 +179,20 @@ impl fmt::Debug for Budget {
             .finish()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_slow_hosts_have_their_slowness_kept_and_not_too_many() {
+        let (budget, now, slow) = (Budget::default(), Time::now(), Duration::from_secs(30));
+        assert_eq!(budget.slowness(Key::unique(), now), Duration::ZERO);
+        assert_eq!(budget.gates.slowness.len(), 0);
+        for hosts in 1..=40_000 {
+            budget.answered_slowly(Key::unique(), slow, now);
+            let kept = budget.gates.slowness.len();
+            assert!(kept == hosts || hosts > 10_000 && kept <= 10_000);
+        }
+    }
+}

@@ -123,6 +123,12 @@ mod tests {
     }
 
     #[test]
+    fn hosts_spread_over_the_slots() {
+        let slots = (0..100).map(|n| key(&format!("http://h{n}")).unwrap().slot());
+        assert!(std::collections::BTreeSet::from_iter(slots).len() > 50);
+    }
+
+    #[test]
     fn spellings_of_one_origin_share_a_key() {
         for same in ["https://A.test/x", "https://me:pw@a.test", "https://a.test:443"] {
             assert_eq!(key(same), key("https://a.test"), "{same}");

@@ -121,3 +121,27 @@ impl Queue {
         turn_away
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The second in which a queue of 1000 that gains `step` calls a second turns one away.
+    fn turns_away_at(step: usize) -> Option<u64> {
+        let (mut queue, start) = (Queue::default(), Time::now());
+        (0..20).find(|&second| {
+            while queue.len() < 1000 + step * second as usize {
+                let place = queue.next_place((0, 0));
+                queue.wait(place, Waker::noop(), Time::Never);
+            }
+            let now = start + Duration::from_secs(second);
+            queue.served(now);
+            queue.turns_away(true, now)
+        })
+    }
+
+    #[test]
+    fn a_queue_turns_calls_away_once_it_has_grown_for_5_s_and_by_a_quarter() {
+        assert_eq!([0, 10, 25, 1000].map(turns_away_at), [None, None, Some(11), Some(5)]);
+    }
+}

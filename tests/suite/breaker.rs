@@ -101,3 +101,16 @@ async fn the_calls_that_waited_out_a_stall_do_not_cause_another() {
     assert_eq!(late.len(), 0, "attempts that waited past their timeout");
     assert!(client.send(get()).await.is_ok());
 }
+
+#[tokio::test(start_paused = true)]
+async fn after_a_lull_a_call_still_fails_at_once_unless_it_is_the_trial() {
+    let layer = RetryLayer::default();
+    steady_load(layer.clone(), 15, |_, _| 503).await;
+    sleep(secs(20)).await;
+    let server = mock([status(503).after(ms(20))]);
+    let call = || server.via(layer.clone().circuit_breaker(), get());
+    let (trial, other) = tokio::join!(call(), call());
+    let (trial, other) = (trial.unwrap_err(), other.unwrap_err());
+    assert_eq!((trial.attempts(), trial.reason()), (1, StopReason::CircuitOpen));
+    assert_eq!((other.attempts(), other.stats().elapsed()), (0, Duration::ZERO));
+}

@@ -185,9 +185,12 @@ async fn each_kind_of_failure_has_its_own_tokens_and_its_own_reward() {
 
 #[tokio::test(start_paused = true)]
 async fn a_crowd_of_slow_calls_survives_a_dropped_connection_or_a_blip_of_timeouts() {
-    for (failure, blip, latency) in
-        [(reset(), ms(1), secs(8)), (reset(), ms(1), secs(30)), (status(504), secs(2), ms(500))]
-    {
+    for (failure, blip, latency) in [
+        (reset(), ms(1), secs(8)),
+        (reset(), ms(1), secs(30)),
+        (status(503), ms(1), secs(30)),
+        (status(504), secs(2), ms(500)),
+    ] {
         let started = Instant::now();
         let server = service_fn(|_| {
             if started.elapsed() < blip {
@@ -265,4 +268,63 @@ async fn retries_of_a_broken_route_do_not_use_up_a_rate_limit() {
     let results = futures_util::future::join_all(calls).await;
     let lost = results.iter().filter(|result| result.as_ref().unwrap().is_err()).count();
     assert!(lost < results.len() / 20, "{lost} of {}", results.len());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_few_calls_retry_timeouts_freely_until_a_whole_calls_attempts_have_failed() {
+    for (failed_before, expected) in [(0, 3), (1, 2)] {
+        let layer = steady().budget(Budget::default().patience(Duration::ZERO));
+        for _ in 0..failed_before {
+            mock([status(504)]).via(layer.clone().retries(0), to("a")).await.unwrap_err();
+        }
+        // Without passes there is one token and one probe.
+        let servers = [(); 3].map(|()| mock([status(504), status(200).after(secs(1))]));
+        let results = join_all(servers.iter().map(|server| server.via(layer.clone(), to("a"))));
+        assert_eq!(results.await.iter().flatten().count(), expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_keep_waiting_for_tokens_while_the_host_answers_others() {
+    let layer = steady().budget(Budget::default().passes(0));
+    let servers = [(); 21].map(|()| mock([status(503), status(503), status(200)]));
+    let waiting = join_all(servers.iter().map(|server| server.via(layer.clone(), to("a"))));
+    let others = succeed(&layer, status(200).after(secs(3)), 30);
+    let (results, ()) = tokio::join!(waiting, others);
+    assert!(results.iter().all(Result::is_ok));
+    assert!(servers.iter().all(|server| server.times()[2] >= 15_000));
+}
+
+#[tokio::test(start_paused = true)]
+async fn at_a_silent_host_one_call_makes_its_cuts_and_the_next_starts_a_minute_later() {
+    let (layer, servers) = (steady(), [(); 3].map(|()| mock([hang()])));
+    join_all(servers.iter().map(|server| server.via(layer.clone(), to("a")))).await;
+    let mut times = servers.map(|server| Vec::from_iter(server.times().iter().map(|at| at / 1000)));
+    times.sort();
+    assert_eq!(times, [vec![0], vec![0, 10, 30, 72], vec![0, 70, 90, 132]]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_prompt_retry_frees_a_crowd_that_hangs() {
+    let (layer, servers) = (steady(), [(); 200].map(|()| mock([hang(), status(200)])));
+    let layer = layer.base_delay(ms(10));
+    let calls = servers.iter().map(|server| layer.layer(server.clone()).send(to("a")));
+    assert!(tokio::task::JoinSet::from_iter(calls).join_all().await.iter().all(Result::is_ok));
+    assert!(servers[0].elapsed() < ms(10_500), "{:?}", servers[0].elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attempt_that_moves_again_leaves_the_queue() {
+    let layer = steady();
+    let _hung = tokio::spawn(layer.layer(mock([hang()])).send(to("a")));
+    sleep(secs(1)).await;
+    let trickle = (0..10).flat_map(|_| [data("a"), Piece::Pause(secs(3))]);
+    let pieces = Vec::from_iter([Piece::Pause(secs(15))].into_iter().chain(trickle));
+    let server = BufferResponseLayer::default().layer(mock([status(200).body(pieces)]));
+    let slow = tokio::spawn(layer.layer(server).send(to("a")));
+    for (wait, waiting) in [(12, 1), (5, 0)] {
+        sleep(secs(wait)).await;
+        assert_eq!(layer.hosts()[0].waiting, waiting);
+    }
+    slow.await.unwrap().unwrap();
 }

@@ -298,3 +298,43 @@ async fn a_member_is_not_blamed_for_a_retry_that_a_hook_sends_elsewhere() {
     client.send(get()).await.unwrap();
     assert_eq!(hosts.asked(), "axaxaxaxaxb");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_prefers_a_member_that_has_not_failed_lately() {
+    let (layer, hosts) = (balanced(), Hosts::new([('a', status(500)), ('b', status(500))]));
+    let client = layer.layer(hosts.service());
+    client.send(get()).await.unwrap();
+    assert_eq!(hosts.asked(), "abc");
+    client.send(get()).await.unwrap();
+    assert_eq!(hosts.asked(), "ac");
+
+    let mut states: Vec<_> =
+        layer.hosts().into_iter().map(|state| (state.host, state.failures_in_a_row)).collect();
+    states.sort();
+    let expected = [(MEMBERS[0].into(), 2), (MEMBERS.join(","), 0), (MEMBERS[1].into(), 1)];
+    assert_eq!(states, expected);
+    assert!(format!("{layer:?}").contains(&MEMBERS.join(",")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_error_that_no_member_could_help_is_not_moved() {
+    let shed = fail(|| tower::load_shed::error::Overloaded::new().into());
+    let hosts = Hosts::new([('a', shed)]);
+    let error = in_order().layer(hosts.service()).send(get()).await.unwrap_err();
+    assert_eq!((error.reason(), hosts.asked()), (StopReason::Permanent, "a".into()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_is_a_trial_only_when_it_has_nowhere_new_to_go() {
+    let hosts = Hosts::new([('a', refused())]);
+    let client = in_order().layer(hosts.service());
+    for _ in 0..5 {
+        client.send(get()).await.unwrap();
+    }
+    // The trial falls due while the first attempt is out.
+    hosts.steps.lock().unwrap().extend([('b', refused().after(secs(5))), ('c', refused())]);
+    hosts.steps.lock().unwrap().remove(&'a');
+    hosts.asked();
+    client.send(get()).await.unwrap();
+    assert_eq!(hosts.asked(), "bca");
+}

@@ -243,3 +243,15 @@ async fn every_call_ends_exactly_once_even_if_it_is_cancelled() {
     ];
     assert_eq!(ends.take(), expected);
 }
+
+#[tokio::test(start_paused = true)]
+async fn prepare_retry_sees_a_response_that_is_held_for_the_caller() {
+    let seen = Log::new();
+    let log = seen.clone();
+    let layer = steady().return_last_response().prepare_retry(move |head, previous| {
+        log.push(previous.status());
+        async { Ok(head) }
+    });
+    mock([status(503), status(200)]).via(layer, get()).await.unwrap();
+    assert_eq!(seen.take(), [Some(StatusCode::SERVICE_UNAVAILABLE)]);
+}

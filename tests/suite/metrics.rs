@@ -71,6 +71,23 @@ async fn attempts_calls_waits_and_circuits_are_counted_under_bounded_labels() {
     mock([status(200)]).via(layer.clone(), get()).await.unwrap();
     assert_eq!(gauges(), [0.0, 0.0]);
 
+    mock([refused(), reset(), hang(), status(200)]).via(layer.clone(), get()).await.unwrap();
+    layer.retrier().run(async || Ok::<_, io::Error>(()), |_| true).await.unwrap();
+    let text = scrape.render();
+    for outcome in ["unprocessed", "error", "timeout", "success"] {
+        assert_eq!(sum(&text, "attempts_total", &format!("outcome=\"{outcome}\"")), 1.0, "{text}");
+    }
+
+    // Without the breaker a host that is down has no circuit, but a member that is put aside has.
+    let group = Endpoints::in_order(["http://a.test"]).unwrap();
+    for (layer, open) in [(steady(), 0.0), (steady().endpoints(group), 1.0)] {
+        let layer = layer.record_metrics();
+        for _ in 0..4 {
+            mock([status(500)]).via(layer.clone(), get()).await.unwrap_err();
+        }
+        assert_eq!(gauges(), [0.0, open]);
+    }
+
     for n in 0..300 {
         let request = request(Method::GET, &format!("http://h{n}.test/"), Body::empty());
         mock([status(204)]).via(layer.clone(), request).await.unwrap();

@@ -394,3 +394,23 @@ async fn with_reqwests_own_retry_off_each_attempt_is_one_stream() {
         .unwrap_err();
     assert_eq!((error.attempts(), streams.len()), (4, 4));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_the_throttle_holds_back_gives_up_its_permit() {
+    let server = mock([status(429).header("retry-after", "5"), status(200)]);
+    let inner = service_fn(move |_: reqwest::Request| {
+        let response = server.clone().oneshot(get());
+        async { Ok::<reqwest::Response, BoxError>(response.await?.map(|_| "").into()) }
+    });
+    let limited = ServiceBuilder::new().concurrency_limit(1).service(inner);
+    let client = steady().retries(0).throttle().layer(limited);
+    let call = |url: &str| {
+        client.clone().oneshot(reqwest::Request::new(Method::GET, url.parse().unwrap()))
+    };
+    call("http://a.test").await.unwrap_err();
+    let (started, held) = (Instant::now(), tokio::spawn(call("http://a.test")));
+    sleep(secs(1)).await;
+    call("http://b.test").await.unwrap();
+    assert_eq!(started.elapsed(), secs(1));
+    held.await.unwrap().unwrap();
+}

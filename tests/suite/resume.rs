@@ -519,3 +519,16 @@ async fn the_answer_to_a_post_may_be_silent_for_ten_minutes() {
     let server = mock([file([data("0123"), Piece::Pause(secs(590)), data("456789")])]);
     assert_eq!(download(&server, post()).await.unwrap(), FILE);
 }
+
+#[tokio::test(start_paused = true)]
+async fn requests_for_the_rest_keep_to_the_budget() {
+    let layer = steady().budget(Budget::default().passes(0));
+    let servers = [(); 100].map(|()| mock([cut(), refused()]));
+    let downloads = servers.iter().map(async |server| {
+        let client = ResumeLayer::default().layer(layer.layer(server.clone()));
+        client.oneshot(get()).await.unwrap().into_body().collect().await.unwrap_err()
+    });
+    futures_util::future::join_all(downloads).await;
+    let rests: usize = servers.iter().map(|server| server.sent() - 1).sum();
+    assert!(rests < 150, "{rests}");
+}

@@ -354,3 +354,72 @@ async fn a_host_that_refuses_for_longer_than_that_is_not_waited_for_again() {
     }
     assert!(ended[0] == 61 && ended[2] < 80, "{ended:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_ends_at_once_if_the_queue_is_too_long_for_its_deadline() {
+    let (layer, server) = (throttled(), mock([limited(1), status(200)]));
+    let client = layer.layer(server.clone());
+    let _batch: tokio::task::JoinSet<_> = (0..500).map(|_| client.send(get())).collect();
+    sleep(ms(10)).await;
+    // At best the rate is 1 a second and grows by half each second: 13 s for 500, after the pause.
+    let within = |seconds| with(get(), RetryOptions::new().deadline(secs(seconds)));
+    let error = client.send(within(12)).await.unwrap_err();
+    assert_eq!((error.reason(), error.stats().elapsed()), (StopReason::Deadline, Duration::ZERO));
+    assert_eq!(error.retry_after().unwrap().as_secs(), 14);
+    client.send(within(17)).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_limit_that_is_not_met_for_a_minute_is_forgotten() {
+    let (layer, server) = (throttled(), mock([limited(1), status(200)]));
+    for (until, limits) in [(58, 1), (65, 0)] {
+        while server.elapsed() < secs(until) {
+            server.via(layer.clone(), get()).await.unwrap();
+            sleep(secs(1)).await;
+        }
+        assert_eq!(layer.hosts().len(), limits);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cancelled_call_does_not_hold_on_to_the_quota() {
+    let announcing = status(200).header("ratelimit", "\"all\";r=2;t=600");
+    let (layer, server) = (throttled(), mock([announcing, hang(), hang(), status(200)]));
+    let call = || server.via(layer.clone(), get());
+    call().await.unwrap();
+    let staying = tokio::spawn(layer.layer(server.clone()).send(get()));
+    tokio::task::yield_now().await;
+    tokio::time::timeout(secs(1), call()).await.unwrap_err();
+    call().await.unwrap();
+    assert_eq!(server.elapsed(), secs(1));
+    staying.abort();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hung_attempt_is_cut_while_the_limit_has_room() {
+    let server = mock([hang(), status(200)]);
+    server.via(throttled(), get()).await.unwrap();
+    assert_eq!(server.elapsed().as_secs(), 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_small_crowd_simply_goes_even_after_a_large_one() {
+    let layer = steady();
+    let crowd = async |calls| {
+        let servers = Vec::from_iter((0..calls).map(|_| mock([limited(1), status(200)])));
+        join_all(servers.iter().map(|server| server.via(layer.clone(), get()))).await;
+        servers[0].elapsed()
+    };
+    assert_eq!(crowd(20).await, secs(1));
+    assert!(crowd(40).await > secs(2));
+    assert_eq!((crowd(1).await, crowd(20).await), (secs(1), secs(1)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_after_that_is_longer_than_the_quotas_reset_is_obeyed_by_all() {
+    let refusal = limited(30).header("ratelimit", "\"all\";r=0;t=5");
+    let (layer, server) = (throttled().retries(0), mock([refusal, status(200)]));
+    server.via(layer.clone(), get()).await.unwrap_err();
+    server.via(layer, get()).await.unwrap();
+    assert_eq!(server.times(), [0, 30_000]);
+}

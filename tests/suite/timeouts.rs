@@ -226,3 +226,28 @@ async fn uploads_that_share_a_link_get_more_time_up_to_ten_minutes() {
         assert!(server.elapsed() < secs(1100) && server.sent() < 140, "{:?}", server.elapsed());
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_cut_gets_its_retry_however_long_the_backoff() {
+    let server = mock([hang(), status(200)]);
+    server.via(steady().base_delay(secs(100)).deadline(secs(24)), get()).await.unwrap();
+    assert_eq!(server.times(), [0, 17_000]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deadline_is_the_reason_even_with_no_retries_left() {
+    let layer = steady().retries(0).deadline(secs(5));
+    assert_eq!(mock([hang()]).via(layer, get()).await.unwrap_err().reason(), StopReason::Deadline);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attempt_that_nobody_polls_is_not_silent() {
+    let server = service_fn(async |_| {
+        sleep(secs(1)).await;
+        status(200).after(secs(5)).run().await
+    });
+    let mut call = Box::pin(steady().retries(0).layer(server).send(get()));
+    assert!(futures_util::poll!(&mut call).is_pending());
+    sleep(secs(500)).await;
+    call.await.unwrap();
+}
