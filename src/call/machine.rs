@@ -504,9 +504,8 @@ impl Call {
         let (keep_stats, is_write) = (self.limits.record_stats, self.limits.is_write);
         let (head, record) = self.head_and_record(config);
         // A POST is never cut, and is often far slower than the requests that are.
-        let silence = record.stopwatch.long_silence(&config.settings, now);
-        if let Some(silence) = silence.filter(|_| outcome.is_answer() && !is_write) {
-            record.route.answered_slowly(silence, now);
+        if outcome.is_answer() && !verdict.is_transient() && !is_write {
+            record.route.answered(record.stopwatch.long_silence(&config.settings, now), now);
         }
         record.report(config, head, summary, retrying, keep_stats, now);
     }

@@ -150,8 +150,8 @@ impl Route {
         Excuses { slowness, overdue_calls: waiting as u32 }
     }
 
-    pub(super) fn answered_slowly(&self, silence: Duration, now: Time) {
-        self.budget.answered_slowly(self.host, silence, now);
+    pub(super) fn answered(&self, silence: Option<Duration>, now: Time) {
+        self.budget.answered(self.host, silence, now);
     }
 
     /// Whether the call is in its host's queue while an attempt is in flight.
@@ -224,7 +224,8 @@ impl Route {
         let winner_key = winner.key();
         if let Some(loser) = self.member.replace(winner).filter(|loser| loser.key() != winner_key) {
             self.tried.push(winner_key);
-            let report = Report { failure: Some(Failure::Timeout), ..Report::default() };
+            let report =
+                Report { failure: Some(Failure::Timeout), sent: self.sent, ..Report::default() };
             self.report_to_member(config, &loser, &report, now());
         }
     }

@@ -123,7 +123,9 @@ impl Stopwatch {
             None => settings.first_cut.saturating_mul(2u32.saturating_pow(self.timeouts)),
             Some(_) => Duration::MAX,
         };
-        let cut_after = cut_after.max(excuses.slowness.saturating_mul(2));
+        // The wait for a slow host must leave a retry its share of a deadline.
+        let share = limits.deadline.map_or(Duration::MAX, |deadline| deadline / 3);
+        let cut_after = cut_after.max(excuses.slowness.saturating_mul(2).min(share));
         let due = silent_from + cut_after;
         self.last_look = now;
         self.next_look = (now + LOOK_EVERY).min(silent_from + silence);

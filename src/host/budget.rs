@@ -115,9 +115,10 @@ impl Budget {
     /// Whether anything may be known of a host. This takes no lock, and seldom needs the key.
     #[inline]
     pub(crate) fn may_know(&self, host: impl FnOnce() -> Key) -> bool {
-        self.health().len() + self.limits().len() > 0 && {
+        let Gates { health, limits, slowness } = &*self.gates;
+        health.len() + limits.len() + slowness.len() > 0 && {
             let host = host();
-            self.health().may_hold(host) || self.limits().may_hold(host)
+            health.may_hold(host) || limits.may_hold(host) || slowness.may_hold(host)
         }
     }
 
@@ -141,8 +142,11 @@ impl Budget {
         self.gates.slowness.update(host, |slowness| slowness.read(now))
     }
 
-    pub(crate) fn answered_slowly(&self, host: Key, silence: Duration, now: Time) {
-        self.gates.slowness.update(host, |slowness| slowness.hear(silence, now));
+    /// Hears of a good answer, and of the silence before it if that was long.
+    pub(crate) fn answered(&self, host: Key, silence: Option<Duration>, now: Time) {
+        if silence.is_some() || self.gates.slowness.may_hold(host) {
+            self.gates.slowness.update(host, |slowness| slowness.hear(silence, now));
+        }
     }
 
     /// How many calls are waiting for the host's leave to retry.
@@ -190,7 +194,7 @@ mod tests {
         assert_eq!(budget.slowness(Key::unique(), now), Duration::ZERO);
         assert_eq!(budget.gates.slowness.len(), 0);
         for hosts in 1..=40_000 {
-            budget.answered_slowly(Key::unique(), slow, now);
+            budget.answered(Key::unique(), Some(slow), now);
             let kept = budget.gates.slowness.len();
             assert!(kept == hosts || hosts > 10_000 && kept <= 10_000);
         }

@@ -30,7 +30,8 @@ pub(crate) struct Health {
     pub(super) breaker: Breaker,
     successes_in_a_row: u32,
     last_success: Time,
-    last_failure: Time,
+    /// A host that is still failing will have failed again by then.
+    bad_news_due: Time,
     last_news: Time,
     pub(super) last_limit: Time,
     stall: Option<Stall>,
@@ -47,37 +48,37 @@ impl Health {
             && self.breaker.failures_in_a_row < STALL
     }
 
-    fn is_recovering(&self, now: Time) -> bool {
-        self.stall.as_ref().is_some_and(|stall| stall.is_recent(now))
-    }
-
     fn is_at_limit(&self, now: Time) -> bool {
         now - self.last_limit < AT_LIMIT
     }
 
-    /// A host that has yet to answer may be just slow, and then each cut adds to its queue. So one
-    /// call at a time finds out, with all of its retries.
+    /// A host that has not answered since its trouble began may be just slow, and then each cut adds
+    /// to its queue. So one call at a time finds out, with all of its retries. A deadline cannot wait
+    /// for that, and a breaker needs failures to count.
     fn cuts_blindly(&self, ask: &Ask) -> bool {
-        ask.lane == Lane::Cut && ask.budget && ask.passes > 0 && self.last_success == Time::LongAgo
+        let can_wait = ask.budget && ask.passes > 0 && !ask.breaker && ask.deadline == Time::Never;
+        ask.lane == Lane::Cut && can_wait && self.last_success == Time::LongAgo
     }
 
     fn needs_no_token(&self, ask: &Ask, crowd: Crowd, now: Time) -> bool {
-        let is_slow = self.breaker.failures_in_a_row > ask.retries || self.is_recovering(now);
+        let is_slow = self.breaker.failures_in_a_row > ask.retries
+            || self.stall.as_ref().is_some_and(|stall| stall.is_recent(now));
         match ask.lane {
             // These waited for the circuit to close, and must not all arrive at once.
             Lane::First => false,
             _ if !ask.budget || self.last_news == Time::LongAgo && ask.lane != Lane::Cut => true,
             // Each client of a fleet is a lone caller, and their passes would keep a slow host down.
             Lane::Timeout | Lane::Cut if is_slow => false,
-            // Failures come quickly, so a slow host has taken the retries that are still out.
-            Lane::Fault if crowd.in_flight > 0 && now - self.last_failure >= NO_BAD_NEWS => true,
+            // The retries that are still out have been taken, by a host that is slow to answer.
+            Lane::Fault if crowd.in_flight > 0 && now >= self.bad_news_due => true,
             _ => crowd.calls <= ask.passes,
         }
     }
 
     /// Rewards each lane for a success, which went on `permit`.
     fn earn(&mut self, permit: Permit, took: Duration, crowd: Crowd, now: Time) {
-        let (at_limit, recovering) = (self.is_at_limit(now), self.is_recovering(now));
+        let at_limit = self.is_at_limit(now);
+        let has_room = self.stall.as_ref().is_none_or(|stall| stall.has_room(took, now));
         let plainly_well = self.successes_in_a_row >= PLAINLY_WELL;
         for (tokens, lane) in self.tokens.iter_mut().zip(Lane::ALL) {
             let had_one = permit == Permit::Token(lane);
@@ -90,7 +91,7 @@ impl Health {
                 // At a limit each retry takes another call's turn, so retries must pay their own way.
                 Lane::Fault if at_limit && !was_its_retry => continue,
                 Lane::Fault => at_limit || plainly_well,
-                Lane::Timeout => !recovering && (was_its_retry || plainly_well),
+                Lane::Timeout => has_room && (was_its_retry || plainly_well),
                 Lane::Overload => plainly_well,
             };
             let cut_in_vain = lane == Lane::Cut && took >= OVERDUE;
@@ -154,7 +155,9 @@ impl Rules for Health {
             self.stall = Some(Stall::new(now, took));
         }
         if report.failure.is_some() {
-            (self.successes_in_a_row, self.last_failure, self.last_news) = (0, now, now);
+            (self.successes_in_a_row, self.last_news) = (0, now);
+            self.bad_news_due =
+                self.bad_news_due.max(now + NO_BAD_NEWS.max(took.saturating_add(took / 2)));
             return self.breaker.failed(report.member, now);
         }
         if self.last_news != Time::LongAgo {
@@ -163,6 +166,9 @@ impl Rules for Health {
         // An answer that outlasts the limit shows that the timeouts were another caller's.
         self.stall.take_if(|stall| took > stall.limit);
         if self.stall.as_mut().is_some_and(|stall| stall.shows_a_queue(took, crowd, now)) {
+            // The host may always be this slow, so the calls that wait must still get through.
+            self.tokens.iter_mut().for_each(Tokens::trickle);
+            self.last_success = now;
             return self.breaker.succeeded();
         }
         self.earn(permit, took, crowd, now);

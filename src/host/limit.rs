@@ -56,6 +56,8 @@ pub(super) struct Limit {
     /// When the throttle's attempts began to be refused with no delay named, if none has been
     /// accepted since.
     closed_since: Option<Time>,
+    /// It has stayed closed for longer than any window, so its refusals are something else.
+    waited_in_vain: bool,
     /// Too many calls are retrying for them to simply go.
     crowded: bool,
 }
@@ -81,6 +83,7 @@ impl Limit {
             spares: Spares(0),
             reprieves: Spares(0),
             closed_since: None,
+            waited_in_vain: false,
             crowded: false,
         };
         limit.met(report, delay, now);
@@ -169,7 +172,9 @@ impl Limit {
     fn met(&mut self, report: &Report, delay: Duration, now: Time) {
         let unexplained =
             report.throttle && report.delay.is_none() && report.failure == Some(Failure::Limit);
-        self.closed_since = self.closed_since.or(Some(now)).filter(|_| unexplained);
+        self.waited_in_vain |= self.closed_since.is_some() && now >= self.window_ends();
+        self.closed_since =
+            self.closed_since.or(Some(now)).filter(|_| unexplained && !self.waited_in_vain);
         (self.last_met, self.delay) = (now, self.delay.max(delay.min(LONGEST_WAIT)));
         self.inferred &= report.failure == Some(Failure::Overload);
         self.round_trip = now - report.sent;

@@ -25,6 +25,11 @@ impl Stall {
         now < self.last_timeout + RECOVERY
     }
 
+    /// Whether an answer that `took` this long leaves room for such a rush.
+    pub(super) fn has_room(&self, took: Duration, now: Time) -> bool {
+        took < self.limit / 8 || !self.is_recent(now)
+    }
+
     /// Whether an answer that `took` this long shows that there is no room for the calls that wait.
     pub(super) fn shows_a_queue(&mut self, took: Duration, crowd: Crowd, now: Time) -> bool {
         self.queued = self.queued.min(took + self.limit / 4);

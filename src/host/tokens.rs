@@ -78,6 +78,11 @@ impl Tokens {
             (self.spent - earned).max(terms(lane).capacity - MAX_SAVED - TOKEN * waiting as i64);
     }
 
+    /// Earns a tenth of a token, towards what a host starts with.
+    pub(super) fn trickle(&mut self) {
+        self.spent -= i64::from(!self.is_full());
+    }
+
     /// Sends a probe, or says when one is due: `every` so often, and after a silence since
     /// `last_news`.
     pub(super) fn probe(

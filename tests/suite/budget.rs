@@ -328,3 +328,13 @@ async fn an_attempt_that_moves_again_leaves_the_queue() {
     }
     slow.await.unwrap().unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn calls_with_a_deadline_do_not_wait_for_another_calls_cuts() {
+    let layer = steady().deadline(secs(60));
+    let _dead = tokio::spawn(layer.layer(mock([hang()])).send(to("a")));
+    sleep(secs(1)).await;
+    let server = mock([hang(), status(200)]);
+    server.via(layer, to("a")).await.unwrap();
+    assert_eq!(server.elapsed().as_secs(), 10);
+}

@@ -345,12 +345,13 @@ async fn a_window_of_up_to_a_minute_is_outwaited_when_its_429_names_no_delay() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_host_that_refuses_for_longer_than_that_is_not_waited_for_again() {
+async fn a_route_that_is_refused_for_longer_than_that_is_not_waited_for_again() {
     let (server, started) = (mock([status(429)]), Instant::now());
     let (layer, mut ended) = (throttled(), Vec::new());
     for _ in 0..3 {
         server.via(layer.clone(), get()).await.unwrap_err();
         ended.push(started.elapsed().as_secs());
+        mock([status(200)]).via(layer.clone(), get()).await.unwrap();
     }
     assert!(ended[0] == 61 && ended[2] < 80, "{ended:?}");
 }

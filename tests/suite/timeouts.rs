@@ -251,3 +251,21 @@ async fn an_attempt_that_nobody_polls_is_not_silent() {
     sleep(secs(500)).await;
     call.await.unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_answer_does_not_cost_hung_calls_their_retry() {
+    let layer = steady();
+    let answer = async |step: Step| {
+        _ = mock([step]).via(layer.clone().retries(0), get()).await;
+    };
+    answer(status(504).after(secs(60))).await;
+    assert_eq!(cut_after(&layer).await, 10, "a gateway's timeout is not an answer");
+
+    answer(status(200).after(secs(25))).await;
+    assert_eq!(cut_after(&layer.clone().deadline(secs(60))).await, 20);
+    for _ in 0..18 {
+        answer(status(200)).await;
+    }
+    assert_eq!(cut_after(&layer).await, 50);
+    assert_eq!(cut_after(&layer).await, 10, "twenty quick answers have come since");
+}

@@ -8,7 +8,7 @@ mod random;
 #[path = "../../benches/src/bin/scenarios/world.rs"]
 mod world;
 
-use self::world::{Answer, Client, Hit, Run, World};
+use self::world::{Answer, Client, Hit, Run, World, pool, stalling};
 use crate::support::*;
 
 fn run(
@@ -76,18 +76,6 @@ fn a_slow_route_on_a_quick_host_is_seldom_cut() {
     assert!(run.load() < 1.15, "{}", run.load());
 }
 
-/// A server with a queue, which takes `rate` requests a second and stops for 10 s.
-fn stalling(rate: f64) -> impl FnMut(Hit<'_>) -> Answer + Send + 'static {
-    let mut free_at = 0.0;
-    move |hit| {
-        free_at = hit.at.max(free_at) + 1.0 / rate;
-        if (10.0..20.0).contains(&free_at) {
-            free_at = 20.0;
-        }
-        Answer::new(200, free_at - hit.at)
-    }
-}
-
 #[test]
 fn a_fleet_lets_a_stalled_host_recover_for_good() {
     for seed in 0..6 {
@@ -105,16 +93,6 @@ fn the_calls_that_several_breakers_held_back_do_not_stall_the_host_again() {
         let run = run(fleet, layer, stalling(300.0));
         let timed_out = run.calls.iter().filter(|call| call.at > 28.0 && call.latency >= 1.0);
         assert_eq!(timed_out.count(), 0, "{clients} clients, seed {seed}");
-    }
-}
-
-/// A pool of workers, which finish a job even if its client has left.
-fn pool(workers: usize, job: f64) -> impl FnMut(Hit<'_>) -> Answer + Send + 'static {
-    let mut free_at = vec![0.0f64; workers];
-    move |hit| {
-        let worker = free_at.iter_mut().min_by(|a, b| a.total_cmp(b)).unwrap();
-        *worker = worker.max(hit.at) + job;
-        Answer::new(200, *worker - hit.at)
     }
 }
 
@@ -151,9 +129,31 @@ fn a_dropped_connection_does_not_make_slow_calls_miss_their_deadline() {
 fn a_burst_of_which_many_time_out_at_a_gateway_is_saved() {
     for seed in 0..10 {
         let run = run(World::batch(500, 500, seed), RetryLayer::default, |mut hit| {
-            if hit.rng.random_bool(0.3) { hit.answer_in(504, 5.0) } else { hit.answer(200) }
+            if hit.rng.random_bool(0.38) { hit.answer_in(504, 5.0) } else { hit.answer(200) }
         });
-        // Four attempts would save 99.2%.
-        assert!(run.success(|_| true) > 97.5, "seed {seed}");
+        // Four attempts would save 97.9%.
+        assert!(run.success(|_| true) > 95.5, "seed {seed}");
     }
+}
+
+#[test]
+fn a_stall_loses_no_call_at_a_host_that_always_takes_most_of_the_timeout() {
+    let layer = || RetryLayer::default().attempt_timeout(secs(1));
+    let run = run(World::poisson(100.0, 60.0, 1), layer, |hit| {
+        Answer::new(200, if (10.0..13.0).contains(&hit.at) { 1000.0 } else { 0.8 })
+    });
+    assert_eq!(run.lost(), 0.0);
+}
+
+#[test]
+fn a_host_that_is_slow_to_fail_is_not_taken_for_one_that_is_slow_to_answer() {
+    let run = run(World::batch(1000, 1000, 1), RetryLayer::default, |_| Answer::new(500, 5.0));
+    assert!(run.load() < 1.25, "{}", run.load());
+}
+
+#[test]
+fn a_breaker_opens_at_a_host_that_hangs_before_any_call_has_timed_out() {
+    let layer = || RetryLayer::default().circuit_breaker();
+    let run = run(World::poisson(10.0, 100.0, 1), layer, |_| Answer::new(200, 1000.0));
+    assert!(run.calls.iter().filter(|call| call.at > 60.0 && call.attempts > 0).count() < 40);
 }

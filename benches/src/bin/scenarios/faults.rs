@@ -7,7 +7,7 @@ use rand::RngExt;
 
 use crate::{
     Scenario,
-    world::{Answer, Bucket, Hit, World},
+    world::{Bucket, Hit, World, pool, stalling},
 };
 
 /// Attempts for each call, and the mean time to fail after the first 20 s.
@@ -57,21 +57,18 @@ pub fn each_fails_once(calls: usize) -> Scenario {
 
 /// A FIFO server of 1000/s that stalls for 10 s, and still works through abandoned requests.
 /// Gives the time from the end of the stall until its queue is shorter than the clients' timeout.
-pub fn stall(clients: usize, rate: f64) -> Scenario {
+pub fn stall(clients: usize) -> Scenario {
     Box::new(move |who, seed, _| {
         let (end, horizon, last_late) = (20.0, 300.0, Arc::new(Mutex::new(0.0)));
-        let (mut free_at, late) = (0.0f64, last_late.clone());
-        World { clients, ..World::poisson(rate, horizon, seed) }.run(
+        let (mut server, late) = (stalling(1000.0), last_late.clone());
+        World { clients, ..World::poisson(800.0, horizon, seed) }.run(
             who.timed(secs(1)),
             move |hit| {
-                free_at = free_at.max(hit.at) + 0.001;
-                if (10.0..end).contains(&free_at) {
-                    free_at = end;
+                let (at, answer) = (hit.at, server(hit));
+                if answer.latency > 1.0 {
+                    *late.lock().unwrap() = at;
                 }
-                if free_at - hit.at > 1.0 {
-                    *late.lock().unwrap() = hit.at;
-                }
-                Answer::new(200, free_at - hit.at)
+                answer
             },
         );
         let last_late = *last_late.lock().unwrap();
@@ -125,6 +122,14 @@ pub fn hanging(rate: f64, share: f64) -> Scenario {
             hit.answer_in(200, latency)
         };
         let run = World::poisson(rate, 30_000.0 / rate, seed).run(who.cutting_hangs(), server);
+        vec![run.success(|_| true), run.load()]
+    })
+}
+
+/// Four workers that take 25 s for a job, at 60% load. The peers have no timeout.
+pub fn slow_pool() -> Scenario {
+    Box::new(|who, seed, _| {
+        let run = World::poisson(0.096, 10_000.0, seed).run(who.untimed(), pool(4, 25.0));
         vec![run.success(|_| true), run.load()]
     })
 }

@@ -97,10 +97,12 @@ fn print_faults(seeds: &Seeds, with_peers: bool) {
         ("Beside a route that answers 500", broken_route(500)),
         ("Beside a route that answers 429", broken_route(429)),
         ("45% hang at 100/s: % success / load", hanging(100.0, 0.45)),
+        ("Four slow workers: % success / load", slow_pool()),
         ("One caller, 30% time out", sequential_timeouts()),
-        ("10 s stall: seconds to recover", stall(1, 800.0)),
-        ("The same over 100 clients", stall(100, 800.0)),
-        ("The same over 800 clients", stall(800, 800.0)),
+        ("10 s stall: seconds to recover", stall(1)),
+        ("The same over 10 clients", stall(10)),
+        ("The same over 100 clients", stall(100)),
+        ("The same over 800 clients", stall(800)),
         ("500 at once into 50/s: completed / refused", limits::at_once(500)),
     ];
     let peers = [
@@ -168,7 +170,7 @@ fn print_worlds(first: u64) {
 
 fn main() {
     let (part, first) = (std::env::args().nth(1), std::env::args().nth(2));
-    let first: u64 = first.map_or(10_000, |seed| seed.parse().expect("the seed is a number"));
+    let first: u64 = first.map_or(20_000, |seed| seed.parse().expect("the seed is a number"));
     let seeds = &(first..first + 5);
     let all = ["faults", "budgets", "limits", "replicas", "hedging", "worlds", "plots"];
     for part in part.as_deref().map_or(all.to_vec(), |part| vec![part]) {

@@ -87,6 +87,28 @@ impl Hit<'_> {
     }
 }
 
+/// A server with a queue, which takes `rate` requests a second and stops from 10 s to 20 s.
+pub fn stalling(rate: f64) -> impl FnMut(Hit<'_>) -> Answer + Send + 'static {
+    let mut free_at = 0.0;
+    move |hit| {
+        free_at = hit.at.max(free_at) + 1.0 / rate;
+        if (10.0..20.0).contains(&free_at) {
+            free_at = 20.0;
+        }
+        Answer::new(200, free_at - hit.at)
+    }
+}
+
+/// A pool of workers, which finish a job even if its client has left.
+pub fn pool(workers: usize, job: f64) -> impl FnMut(Hit<'_>) -> Answer + Send + 'static {
+    let mut free_at = vec![0.0f64; workers];
+    move |hit| {
+        let worker = free_at.iter_mut().min_by(|a, b| a.total_cmp(b)).unwrap();
+        *worker = worker.max(hit.at) + job;
+        Answer::new(200, *worker - hit.at)
+    }
+}
+
 /// A server's token bucket.
 pub struct Bucket {
     rate: f64,
