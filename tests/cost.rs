@@ -90,5 +90,5 @@ fn failing_hosts_do_not_grow_the_budget_without_bound() {
         }
     };
     let peak = allocations(calls).bytes_max;
-    assert!(peak < 6 << 20, "{peak} bytes");
+    assert!(peak < 5 << 20, "{peak} bytes");
 }

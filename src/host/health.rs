@@ -34,7 +34,7 @@ pub(crate) struct Health {
     bad_news_due: Time,
     last_news: Time,
     pub(super) last_limit: Time,
-    stall: Option<Stall>,
+    stall: Option<Box<Stall>>,
 }
 
 impl Health {
@@ -152,7 +152,7 @@ impl Rules for Health {
     fn hear(&mut self, report: &Report, permit: Permit, crowd: Crowd, now: Time) -> Option<Change> {
         let took = now - report.sent;
         if report.failure == Some(Failure::Timeout) && self.breaker.failures_in_a_row >= STALL {
-            self.stall = Some(Stall::new(now, took));
+            self.stall = Some(Box::new(Stall::new(now, took)));
         }
         if report.failure.is_some() {
             (self.successes_in_a_row, self.last_news) = (0, now);
