@@ -78,6 +78,7 @@ impl Summary {
             attempt.response().filter(|_| settings.throttle).map(|response| response.headers);
         let report = (verdict.is_transient() || attempt.outcome.is_answer()).then(|| Report {
             failure: verdict.is_transient().then(|| Failure::of(attempt, obeyed)),
+            responded: attempt.outcome.is_answer(),
             delay: obeyed.map(|delay| delay.min(longest)),
             quota: headers.and_then(|headers| parse_quota(headers, || attempt.wall_time())),
             throttle: settings.throttle,

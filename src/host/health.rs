@@ -29,6 +29,8 @@ pub(crate) struct Health {
     tokens: [Tokens; Lane::ALL.len()],
     pub(super) breaker: Breaker,
     successes_in_a_row: u32,
+    /// The latest failure was a response, such as a 504, and not a silence.
+    responds: bool,
     last_success: Time,
     /// A host that is still failing will have failed again by then.
     bad_news_due: Time,
@@ -124,7 +126,7 @@ impl Rules for Health {
         }
         let at_limit = self.is_at_limit(now);
         let tokens = &mut self.tokens[ask.lane as usize];
-        if tokens.take(ask.lane, crowd.waiting) {
+        if tokens.take(ask.lane, if self.responds { crowd.waiting } else { 0 }) {
             return Ok(Permit::Token(ask.lane));
         }
         if ask.passes == 0 && ask.lane != Lane::First {
@@ -155,7 +157,7 @@ impl Rules for Health {
             self.stall = Some(Box::new(Stall::new(now, took)));
         }
         if report.failure.is_some() {
-            (self.successes_in_a_row, self.last_news) = (0, now);
+            (self.successes_in_a_row, self.last_news, self.responds) = (0, now, report.responded);
             self.bad_news_due =
                 self.bad_news_due.max(now + NO_BAD_NEWS.max(took.saturating_add(took / 2)));
             return self.breaker.failed(report.member, now);

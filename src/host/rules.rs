@@ -125,6 +125,8 @@ pub(crate) enum Refusal {
 pub(crate) struct Report {
     /// `None` is a success.
     pub(crate) failure: Option<Failure>,
+    /// A response came, whatever its status.
+    pub(crate) responded: bool,
     pub(crate) sent: Time,
     /// The delay that a limit named.
     pub(crate) delay: Option<Duration>,

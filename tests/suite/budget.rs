@@ -87,7 +87,7 @@ async fn a_crowd_probes_a_dead_host_ten_times_a_second_whatever_the_settings() {
         (layer().base_delay(ms(50)), status(503), 190..=225),
         (layer().deadline(ms(250)), status(503), 100..=135),
         // A host that may still be working on its requests is left almost alone.
-        (layer().attempt_timeout(secs(1)), hang(), 1..=25),
+        (layer().attempt_timeout(secs(1)), hang(), 1..=6),
     ] {
         let (server, mut calls) = (mock([step]), tokio::task::JoinSet::new());
         let client = layer.layer(server.clone());
@@ -337,4 +337,19 @@ async fn calls_with_a_deadline_do_not_wait_for_another_calls_cuts() {
     let server = mock([hang(), status(200)]);
     server.via(layer, to("a")).await.unwrap();
     assert_eq!(server.elapsed().as_secs(), 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_busy_host_that_refuses_a_few_of_all_requests_loses_no_call() {
+    let dice = Arc::new(Mutex::new(SmallRng::seed_from_u64(1)));
+    let server = service_fn(move |_: Request<Body>| {
+        status(if dice.lock().unwrap().random_bool(0.05) { 429 } else { 200 }).after(ms(20)).run()
+    });
+    let (client, mut calls) = (RetryLayer::default().jitter_seed(1).layer(server), Vec::new());
+    for _ in 0..30 * 500 {
+        calls.push(tokio::spawn(client.send(get())));
+        sleep(ms(2)).await;
+    }
+    let results = futures_util::future::join_all(calls).await;
+    assert_eq!(results.iter().filter(|result| result.as_ref().unwrap().is_err()).count(), 0);
 }
