@@ -11,7 +11,7 @@ use crate::{
 
 /// With no deadline set, the longest silence of an attempt that no retry can follow.
 const SILENCE: Duration = Duration::from_secs(2 * 60);
-/// The same for a POST, whose answer cannot be had again.
+/// The same for a write, which silence never sends again.
 pub(crate) const WRITE_SILENCE: Duration = Duration::from_secs(10 * 60);
 
 /// The kind of thing that is retried.
@@ -30,7 +30,7 @@ pub(crate) struct Limits {
     pub(super) client: Client,
     pub(super) retries: u32,
     pub(super) repeat: Repeat,
-    /// The method is not idempotent.
+    /// The method is not safe. An attempt that is cut may still land after the caller's next write.
     pub(super) is_write: bool,
     /// `None` is the default rules and `Duration::MAX` is no limit, here and in the deadline.
     pub(super) attempt_timeout: Option<Duration>,
@@ -54,7 +54,7 @@ impl Limits {
             client,
             retries: options.retries.unwrap_or(settings.retries).min(u32::MAX - 1),
             repeat: Repeat::of(request, settings, options.safe_to_repeat),
-            is_write: !request.method().is_idempotent(),
+            is_write: !request.method().is_safe(),
             attempt_timeout: options.attempt_timeout.or(settings.attempt_timeout),
             deadline: options.deadline.or(settings.deadline),
             record_stats: settings.record_stats,

@@ -503,7 +503,7 @@ impl Call {
         let summary = Summary::of(config, &attempt, verdict, took);
         let (keep_stats, is_write) = (self.limits.record_stats, self.limits.is_write);
         let (head, record) = self.head_and_record(config);
-        // A POST is never cut, and is often far slower than the requests that are.
+        // A write is never cut, and is often far slower than the requests that are.
         if outcome.is_answer() && !verdict.is_transient() && !is_write {
             record.route.answered(record.stopwatch.long_silence(&config.settings, now), now);
         }

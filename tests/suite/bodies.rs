@@ -119,7 +119,7 @@ async fn a_moving_upload_may_take_an_hour() {
 async fn a_stalled_source_is_timed_from_its_last_frame_and_is_no_reason_to_retry() {
     for (layer, method, seconds) in [
         (steady().attempt_timeout(secs(10)), Method::POST, 24),
-        (steady(), Method::PUT, 134),
+        (steady(), Method::QUERY, 134),
         (steady(), Method::POST, 614),
     ] {
         let body =
@@ -134,7 +134,7 @@ async fn a_stalled_source_is_timed_from_its_last_frame_and_is_no_reason_to_retry
 
 #[tokio::test(start_paused = true)]
 async fn empty_frames_are_not_progress() {
-    for (layer, seconds) in [(steady().retries(0).attempt_timeout(secs(10)), 10), (steady(), 120)] {
+    for (layer, seconds) in [(steady().retries(0).attempt_timeout(secs(10)), 10), (steady(), 600)] {
         let body = streamed((0..10_000).flat_map(|_| [Piece::Pause(secs(1)), data("")]));
         let error = mock([status(200)]).via(layer, put(body)).await.unwrap_err();
         assert_eq!((error.stats().elapsed(), error.is_timeout()), (secs(seconds), true));

@@ -37,7 +37,9 @@ async fn only_idempotent_methods_are_retried_by_default() {
         "LOCK",
     ] {
         let repeated = !["POST", "PATCH", "CONNECT", "LOCK"].contains(&name);
-        for fault in [status(503), refused(), hang()] {
+        let copied = repeated && !["PUT", "DELETE"].contains(&name);
+        for (fault, repeated) in [(status(503), repeated), (refused(), repeated), (hang(), copied)]
+        {
             let server = mock([fault, status(200)]);
             _ = server.via(steady(), request(name.parse().unwrap(), "/", Body::empty())).await;
             assert_eq!(server.sent(), if repeated { 2 } else { 1 }, "{name}");

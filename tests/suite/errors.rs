@@ -106,7 +106,8 @@ async fn stats_say_whether_an_earlier_attempt_may_have_applied() {
         [(vec![refused()], false), (vec![reset()], true), (vec![hang(), refused()], true)]
     {
         let server = mock(script.into_iter().chain([status(412)]));
-        let response = server.via(steady(), put(Body::empty())).await.unwrap();
+        let layer = steady().attempt_timeout(secs(10));
+        let response = server.via(layer, put(Body::empty())).await.unwrap();
         assert_eq!(stats(&response).earlier_attempt_may_have_applied(), applied);
     }
 }

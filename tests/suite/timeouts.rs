@@ -28,9 +28,10 @@ async fn a_hung_get_is_cut_after_10_20_and_40_seconds_and_ends_after_120_more() 
 #[tokio::test(start_paused = true)]
 async fn an_attempt_that_no_retry_can_follow_runs_on() {
     let once = || with(get(), RetryOptions::new().safe_to_repeat(false));
-    let too_long = || put(streamed([data("ab"), data("cd")]));
+    let too_long = || query(streamed([data("ab"), data("cd")]));
     for (layer, request, seconds) in [
         (steady(), post(), 600),
+        (steady(), put(Body::empty()), 600),
         (steady().unsafe_methods(UnsafeMethods::Always), post(), 600),
         (steady(), once(), 120),
         (steady().retries(0).deadline(None), get(), 120),
@@ -48,7 +49,7 @@ async fn an_attempt_that_no_retry_can_follow_runs_on() {
 #[tokio::test(start_paused = true)]
 async fn a_body_in_memory_gets_a_second_for_each_32_kib() {
     let server = mock([hang()]);
-    server.via(steady().retries(1), put(Full::new(pattern(100 << 15)))).await.unwrap_err();
+    server.via(steady().retries(1), query(Full::new(pattern(100 << 15)))).await.unwrap_err();
     assert_eq!((server.times(), server.elapsed()), (vec![0, 110_300], ms(330_300)));
 }
 
@@ -268,4 +269,26 @@ async fn a_slow_answer_does_not_cost_hung_calls_their_retry() {
     }
     assert_eq!(cut_after(&layer).await, 50);
     assert_eq!(cut_after(&layer).await, 10, "twenty quick answers have come since");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_write_lands_before_the_callers_next_one() {
+    for method in [Method::PUT, Method::DELETE] {
+        let (sent, landed) = (Log::new(), Log::new());
+        let server = service_fn(|request: Request<Body>| {
+            let (version, landed) = (*request.extensions().get::<u8>().unwrap(), landed.clone());
+            let takes = secs(if sent.push(()) == 0 { 12 } else { 0 });
+            // The work goes on if its client leaves.
+            let work = tokio::spawn(async move {
+                sleep(takes).await;
+                landed.push(version);
+            });
+            async { work.await.map(|()| Response::new(Body::empty())) }
+        });
+        let client = steady().layer(server);
+        client.send(with(request(method, "http://a.test/", Body::empty()), 1u8)).await.unwrap();
+        client.send(with(put(Body::empty()), 2u8)).await.unwrap();
+        sleep(secs(60)).await;
+        assert_eq!(landed.take(), [1, 2]);
+    }
 }

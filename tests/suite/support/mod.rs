@@ -57,6 +57,10 @@ pub fn put<B>(body: B) -> Request<B> {
     request(Method::PUT, "http://a.test/", body)
 }
 
+pub fn query<B>(body: B) -> Request<B> {
+    request(Method::QUERY, "http://a.test/", body)
+}
+
 pub fn request<B>(method: Method, uri: &str, body: B) -> Request<B> {
     Request::builder().method(method).uri(uri).body(body).unwrap()
 }
