@@ -15,7 +15,8 @@ use tower::BoxError;
 use super::{
     part::{Missing, Part, Piece},
     range::{Span, unsatisfied_length},
-    rest::{Rest, Timeouts},
+    rest::{Rest, Timeouts, cannot_resume},
+    source::Source,
 };
 use crate::{
     error::{BoxFuture, Explained},
@@ -105,9 +106,9 @@ impl<R: Body<Error: Into<BoxError>>> ResumeBody<R> {
                 }
                 (_, State::Asking(answer)) => {
                     let answer = ready!(answer.as_mut().poll(cx));
-                    self.state = answer
-                        .and_then(|answer| self.accept(answer))
-                        .unwrap_or_else(|error| State::Hoping(Some(error)));
+                    if let Err(error) = answer.and_then(|answer| self.accept(answer)) {
+                        self.state = State::Hoping(Some(error));
+                    }
                     continue;
                 }
                 (_, State::Hoping(_)) => return self.poll_hope(cx).map(Err),
@@ -176,9 +177,7 @@ impl<R: Body<Error: Into<BoxError>>> ResumeBody<R> {
         let span = &self.missing.span;
         let is_end = is_whole && span.end.is_none() && error.is_none();
         if is_end && !self.is_caught_up() {
-            return Err(Explained::permanent(
-                "cannot resume the download: the file has become shorter",
-            ));
+            return Err(cannot_resume("the file has become shorter"));
         }
         if is_end || self.missing.is_nothing() && (error.is_none() || self.rest.is_some()) {
             self.state = State::Complete;
@@ -205,32 +204,44 @@ impl<R: Body<Error: Into<BoxError>>> ResumeBody<R> {
         Ok(())
     }
 
-    fn accept(&mut self, answer: Response<R>) -> Result<State<R>, BoxError> {
+    /// Goes on with the answer to a request for the rest, if it fits.
+    fn accept(&mut self, answer: Response<R>) -> Result<(), BoxError> {
+        let (missing, rest) = (&mut self.missing, self.rest.as_ref().expect("it was asked"));
+        let source = Source::of(&answer, rest.head.uri());
         let (head, body) = answer.into_parts();
-        let missing = &mut self.missing;
-        let version = &self.rest.as_ref().expect("it was asked").version;
         // Only this tells where a file ends whose length no answer has given.
         if head.status == StatusCode::RANGE_NOT_SATISFIABLE
             && missing.span.end.is_none()
-            && !missing.needs_checking()
+            && !missing.needs_checking
             && unsatisfied_length(&head.headers) == Some(missing.span.start)
-            && !version.has_another_etag(&head.headers)
+            && !rest.version.has_another_etag(&head.headers)
+            && source == rest.source
         {
-            return Ok(State::Complete);
+            self.state = State::Complete;
+            return Ok(());
         }
-        let holds = version
+        let holds = rest
+            .version
             .check(&missing.with_overlap(), head.status, &head.headers, body.size_hint().exact())
-            .map_err(|why| Explained::permanent(format!("cannot resume the download: {why}")))?;
+            .map_err(|why| cannot_resume(&why))?;
         if holds.total.is_some_and(|total| total < missing.span.start) {
-            return Err(Explained::permanent(
-                "cannot resume the download: the file's length is less than was read",
-            ));
+            return Err(cannot_resume("the file's length is less than was read"));
+        }
+        if source != rest.source {
+            if !source.has_same_name(&rest.source) || missing.cannot_be_checked() {
+                return Err(cannot_resume("the request now leads to another file"));
+            }
+            missing.needs_checking = true;
+            if holds.start > missing.with_overlap().start {
+                return self.ask(Explained::permanent("another URL answered, and must be checked"));
+            }
         }
         if missing.span.end.is_none() {
             (missing.span.end, missing.span.total) = (holds.total, holds.total);
         }
         self.resumes = self.resumes.saturating_add(1);
-        Ok(State::Reading(Part { body: Box::pin(body), holds, is_first: false }))
+        self.state = State::Reading(Part { body: Box::pin(body), holds, is_first: false });
+        Ok(())
     }
 }
 

@@ -2,7 +2,13 @@
 
 use http::{HeaderMap, HeaderValue};
 
-use super::range::{Version, declared_length};
+use super::{
+    range::{Version, declared_length},
+    source::SOURCE,
+};
+
+/// Stands between a validator and the digest of its source. No ETag or date holds it.
+const SEPARATOR: &[u8] = b" \t";
 
 /// A request extension with which a [`ResumeLayer`](crate::ResumeLayer) goes on from bytes that you
 /// already hold, such as those of an earlier run.
@@ -25,7 +31,7 @@ use super::range::{Version, declared_length};
 #[derive(Clone)]
 pub struct ResumeFrom {
     pub(super) offset: u64,
-    pub(super) validator: HeaderValue,
+    validator: HeaderValue,
 }
 
 impl ResumeFrom {
@@ -35,12 +41,25 @@ impl ResumeFrom {
     }
 
     /// The validator of a response whose bytes can be gone on from later: it has a strong one, a
-    /// length and no content coding.
+    /// length and no content coding. After a redirect it also stands for the URL that answered.
     pub fn validator(headers: &HeaderMap) -> Option<HeaderValue> {
         // A body that was decoded on the way has lost its length.
         declared_length(headers)?;
         let version = Version::of(headers).filter(|version| !version.is_encoded())?;
-        Some(version.validator().clone())
+        let source = headers.get(SOURCE).map(HeaderValue::as_bytes);
+        let parts = Vec::from_iter([version.validator().as_bytes()].into_iter().chain(source));
+        parts.join(SEPARATOR).try_into().ok()
+    }
+
+    /// The version of the bytes that are held, and the digest of their source if it was not the
+    /// URL that was asked for.
+    pub(super) fn split(&self) -> Option<(Version, Option<HeaderValue>)> {
+        let bytes = self.validator.as_bytes();
+        let Some(at) = bytes.windows(SEPARATOR.len()).rposition(|run| run == SEPARATOR) else {
+            return Some((Version::named(&self.validator)?, None));
+        };
+        let source = bytes[at + SEPARATOR.len()..].try_into().ok()?;
+        Some((Version::named(&bytes[..at].try_into().ok()?)?, Some(source)))
     }
 }
 

@@ -5,6 +5,7 @@ mod from;
 mod part;
 mod range;
 mod rest;
+mod source;
 
 use std::{
     error::Error,
@@ -26,6 +27,7 @@ pub use self::{body::ResumeBody, from::ResumeFrom};
 use self::{
     range::{Span, Version},
     rest::{Rest, Timeouts},
+    source::{SOURCE, Source},
 };
 use crate::{
     call::{WRITE_SILENCE, events::OnResume},
@@ -109,33 +111,39 @@ impl ResumeLayer {
         let mut again = is_get.then(|| keep(service, &mut request)).flatten();
         // Without the means to start over, the request goes as it is and gets the whole file.
         let held = from.filter(|_| again.is_some()).and_then(|from| {
-            let (version, wanted) =
-                (Version::named(&from.validator)?, Span { start: from.offset, ..Span::default() });
-            version.ask(&wanted, request.headers_mut()).ok().map(|()| (version, wanted))
+            let ((version, source), start) = (from.split()?, from.offset);
+            let wanted = Span { start, ..Span::default() };
+            version.ask(&wanted, request.headers_mut()).ok().map(|()| (version, source, wanted))
         });
         let Self { mut timeouts, on_resume } = self.clone();
         if !request.method().is_idempotent() {
             // Its answer cannot be had again.
             timeouts.patience = timeouts.patience.max(WRITE_SILENCE);
         }
+        let asked = request.uri().clone();
         let response = service.call(request);
         async move {
             let mut response = response.await?;
+            let mut source = Source::mark(&mut response, &asked);
             let mut continued = None;
-            if let (Some((version, wanted)), Some((service, head, body))) = (held, &mut again)
+            if let (Some((version, held_source, wanted)), Some((service, head, body))) =
+                (held, &mut again)
                 && matches!(response.status().as_u16(), 206 | 416)
             {
-                continued = continue_from(&mut response, &version, &wanted)
-                    .map(|holds| (version, holds, wanted.start));
+                if response.headers().get(SOURCE) == held_source.as_ref() {
+                    continued = continue_from(&mut response, &version, &wanted)
+                        .map(|holds| (version, holds, wanted.start));
+                }
                 if let (None, Some(body)) = (&continued, body.copy()) {
                     drop(response);
                     response =
                         service.clone().oneshot(Request::from_parts(head.to_parts(), body)).await?;
+                    source = Source::mark(&mut response, &asked);
                 }
             }
             let (head, body) = response.into_parts();
             let requests = head.extensions.get().map_or(1, RetryStats::attempts);
-            let rest = |version| Some(Rest::new(again?, version, on_resume, requests));
+            let rest = |version| Some(Rest::new(again?, (version, source), on_resume, requests));
             let body = match continued {
                 Some((version, holds, from)) => {
                     ResumeBody::new(body, holds, from, rest(version), timeouts).until_the_end()

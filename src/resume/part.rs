@@ -18,55 +18,57 @@ const OVERLAP: usize = 64;
 /// What the caller has yet to get.
 pub(super) struct Missing {
     pub(super) span: Span,
-    /// The last bytes that the caller got, while a join needs checking. A body of unknown length
-    /// may have been decoded below us, and then its offsets are not the server's.
-    tail: Option<Vec<u8>>,
+    /// The last bytes that the caller got.
+    tail: Vec<u8>,
+    /// The next part must repeat the tail. A body of unknown length may have been decoded below
+    /// us, and then its offsets are not the server's. Another URL may hold another file.
+    pub(super) needs_checking: bool,
 }
 
 impl Missing {
     pub(super) fn new(span: Span, resumable: bool) -> Self {
-        Self { span, tail: (resumable && span.end.is_none()).then(Vec::new) }
+        Self { span, tail: Vec::new(), needs_checking: resumable && span.end.is_none() }
     }
 
     pub(super) fn is_nothing(&self) -> bool {
-        self.span.len() == Some(0) && self.tail.is_none()
+        self.span.len() == Some(0) && !self.needs_checking
     }
 
-    pub(super) fn needs_checking(&self) -> bool {
-        self.tail.is_some()
+    /// Whether the caller holds bytes that a new part cannot be compared with.
+    pub(super) fn cannot_be_checked(&self) -> bool {
+        self.tail.is_empty() && self.span.start > 0
     }
 
     /// What to ask the server for.
     pub(super) fn with_overlap(&self) -> Span {
-        let overlap = self.tail.as_ref().map_or(0, Vec::len);
+        let overlap = if self.needs_checking { self.tail.len() } else { 0 };
         Span { start: self.span.start - overlap as u64, ..self.span }
     }
 
     /// Compares the bytes from `at` on with those that the caller has had.
     /// A match with a part that `has_length`, and so was not decoded, settles it for good.
     fn check_overlap(&mut self, at: u64, data: &[u8], has_length: bool) -> Result<(), BoxError> {
-        let (from, Some(tail)) = (self.with_overlap().start, &self.tail) else { return Ok(()) };
+        let (from, tail) = (self.with_overlap().start, &self.tail);
         let skip = |bytes: u64, len: usize| bytes.min(len as u64) as usize;
         let ours = &tail[skip(at.saturating_sub(from), tail.len())..];
         let theirs = &data[skip(from.saturating_sub(at), data.len())..];
         if ours.iter().zip(theirs).any(|(ours, theirs)| ours != theirs) {
             return Err(Explained::permanent(
                 "cannot resume the download: the server's bytes differ from those that were read, \
-                 perhaps because they were decompressed",
+                 perhaps because they were decompressed, or are another file's",
             ));
         }
         if has_length && theirs.len() >= ours.len() && !theirs.is_empty() {
-            self.tail = None;
+            self.needs_checking = false;
         }
         Ok(())
     }
 
     fn advance(&mut self, data: &[u8]) {
         self.span.start += data.len() as u64;
-        if let Some(tail) = &mut self.tail {
-            tail.extend_from_slice(&data[data.len().saturating_sub(OVERLAP)..]);
-            tail.drain(..tail.len().saturating_sub(OVERLAP));
-        }
+        let new = &data[data.len().saturating_sub(OVERLAP)..];
+        self.tail.drain(..(self.tail.len() + new.len()).saturating_sub(OVERLAP));
+        self.tail.extend_from_slice(new);
     }
 }
 
@@ -127,7 +129,7 @@ impl<R: Body<Error: Into<BoxError>>> Part<R> {
             return Err(Explained::permanent("the server sent more bytes than it declared"));
         }
         self.holds.start += len;
-        if !self.is_first {
+        if !self.is_first && missing.needs_checking {
             missing.check_overlap(at, &data, self.holds.end.is_some())?;
         }
         data.advance((missing.span.start - at).min(len) as usize);

@@ -17,7 +17,10 @@ use http::{Request, Response, request::Parts};
 use http_body::Body;
 use tower::{BoxError, Service};
 
-use super::range::{Span, Version};
+use super::{
+    range::{Span, Version},
+    source::Source,
+};
 use crate::{
     call::{
         Client, Config, Driver, Events, Limits, Transport,
@@ -62,7 +65,8 @@ type SendRest<R> = dyn FnMut(Parts, Tries) -> BoxFuture<Response<R>> + Send;
 /// Everything needed to ask again, with the service's type erased.
 pub(super) struct Rest<R> {
     pub(super) version: Version,
-    head: RequestHead,
+    pub(super) source: Source,
+    pub(super) head: RequestHead,
     send: Box<SendRest<R>>,
     on_resume: Option<Arc<OnResume>>,
     requests: Arc<AtomicU32>,
@@ -75,7 +79,7 @@ impl<R: Body + Send + 'static> Rest<R> {
     /// `requests` is how many the download has made.
     pub(super) fn new<S, B>(
         (service, head, mut body): (S, RequestHead, Replayer<B>),
-        version: Version,
+        (version, source): (Version, Source),
         on_resume: Option<Arc<OnResume>>,
         requests: u32,
     ) -> Self
@@ -106,6 +110,7 @@ impl<R: Body + Send + 'static> Rest<R> {
         let requests = Arc::new(AtomicU32::new(requests));
         Self {
             version,
+            source,
             head,
             send: Box::new(send),
             on_resume,
@@ -137,7 +142,7 @@ impl<R> Rest<R> {
         let start_at = self.pace(offset, &settings);
         let mut head = self.head.to_parts();
         let refused = match self.version.ask(wanted, &mut head.headers) {
-            Err(why) => Explained::permanent(format!("cannot resume the download: {why}")),
+            Err(why) => cannot_resume(why),
             Ok(()) if start_at >= give_up_at => explain(NO_PROGRESS, cause),
             Ok(()) => {
                 let events = Arc::new(Events { quiet: true, ..Events::default() });
@@ -172,6 +177,10 @@ impl<R> Rest<R> {
         self.part_began = Some((start_at, offset));
         start_at
     }
+}
+
+pub(super) fn cannot_resume(why: &str) -> BoxError {
+    Explained::permanent(format!("cannot resume the download: {why}"))
 }
 
 const NO_PROGRESS: &str = "the download got no new byte within its `patience`";

@@ -414,3 +414,16 @@ async fn a_call_that_the_throttle_holds_back_gives_up_its_permit() {
     assert_eq!(started.elapsed(), secs(1));
     held.await.unwrap().unwrap();
 }
+
+#[tokio::test]
+async fn a_download_whose_redirect_changes_is_not_joined() {
+    let server = serve(|n, request| match request.uri().path() {
+        "/" => status(302).header("location", &format!("/v{n}.img")).run(),
+        _ => crate::resume::ranged(&pattern(900), request.headers(), 500, |_| 900)
+            .header("etag", "\"1\"")
+            .run(),
+    });
+    let client = ClientBuilder::new(plain()).with_init(ResumeLayer::default()).build();
+    let error = client.get(server.url).send().await.unwrap().bytes().await.unwrap_err();
+    assert!(chain(&error).contains("another file"), "{}", chain(&error));
+}

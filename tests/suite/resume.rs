@@ -311,18 +311,57 @@ async fn the_request_for_the_rest_is_a_retry_of_the_layer_below() {
     );
 }
 
+fn link(url: &str) -> Step {
+    status(302).header("location", url)
+}
+
+async fn follow(server: &Mock, request: Request<Body>) -> Response<ResumeBody<Body>> {
+    let follower = tower_http::follow_redirect::FollowRedirectLayer::new();
+    let client = ResumeLayer::default().layer(follower.layer(steady().layer(server.clone())));
+    client.oneshot(request).await.unwrap()
+}
+
 #[tokio::test(start_paused = true)]
 async fn above_the_redirect_follower_it_gets_a_fresh_link() {
-    let link = |signature| status(302).header("location", &format!("http://cdn.test/{signature}"));
-    let server = mock([link("old"), cut(), link("new"), rest()]);
-    let client = ServiceBuilder::new()
-        .layer(ResumeLayer::default())
-        .layer(tower_http::follow_redirect::FollowRedirectLayer::new())
-        .layer(steady())
-        .service(server.clone());
-    assert_eq!(text(client.oneshot(get()).await.unwrap().into_body()).await, FILE);
-    assert_eq!(server.seen.map(|seen| seen.head.uri.path().to_owned()), ["/", "/old", "/", "/new"]);
+    let server =
+        mock([link("http://cdn.test/f?old"), cut(), link("http://cdn.test/f?new"), rest()]);
+    assert_eq!(text(follow(&server, get()).await.into_body()).await, FILE);
+    assert_eq!(server.seen.map(|seen| seen.head.uri.to_string())[3], "http://cdn.test/f?new");
     assert_eq!(server.headers("range")[3], "bytes=4-9");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_redirect_to_another_url_is_joined_only_if_its_name_and_an_overlap_match() {
+    for (second, bytes, expected) in [
+        ("/v2.img", FILE, Err("another file")),
+        ("/v2/v1.img", "0x23456789", Err("bytes differ")),
+        ("http://mirror.test/v1.img", "0x23456789", Err("bytes differ")),
+        ("http://mirror.test/pub/v1.img", FILE, Ok(FILE)),
+    ] {
+        let whole = part("bytes 0-9/10", [data(bytes)]);
+        let server = mock([link("/v1.img"), cut(), link(second), rest(), link(second), whole]);
+        match (follow(&server, get()).await.into_body().collect().await, expected) {
+            (Ok(body), Ok(expected)) => assert_eq!(body.to_bytes(), expected),
+            (Err(error), Err(cause)) => assert!(error.to_string().contains(cause), "{error}"),
+            (result, _) => panic!("{second}: {result:?}"),
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn held_bytes_are_gone_on_from_only_at_the_url_that_gave_them() {
+    let first = follow(&mock([link("/v1.img?a"), cut()]), get()).await;
+    let held = ResumeFrom::new(4, ResumeFrom::validator(first.headers()).unwrap());
+    let whole = || file([data(FILE)]).header("etag", V1);
+    for (script, code) in [
+        (vec![link("/v1.img?b"), rest()], 206),
+        (vec![link("/v2.img"), rest(), link("/v2.img"), whole()], 200),
+        (vec![rest(), whole()], 200),
+    ] {
+        let server = mock(script);
+        assert_eq!(follow(&server, with(get(), held.clone())).await.status(), code);
+        assert_eq!(server.headers("if-range")[0], V1);
+    }
 }
 
 #[tokio::test(start_paused = true)]

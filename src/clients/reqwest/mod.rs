@@ -13,6 +13,7 @@ use futures_util::{TryFutureExt, future::Either};
 use http::{Method, Request};
 use reqwest::{Body, Response};
 use tower::{BoxError, Service, ServiceExt};
+use tower_http::follow_redirect::RequestUri;
 
 use self::translate::to_http;
 use crate::{
@@ -97,7 +98,13 @@ async fn resume<S: Attempts + 'static>(
     translated: Translated<S>,
 ) -> Result<Response, BoxError> {
     let (request, _, service) = translated?;
-    let response = layer.send(&mut service.map_response(to_http), request);
+    let mut service = service.map_response(|response: Response| {
+        let answered_by = response.url().as_str().parse().ok().map(RequestUri);
+        let mut response = to_http(response);
+        answered_by.into_iter().for_each(|uri| _ = response.extensions_mut().insert(uri));
+        response
+    });
+    let response = layer.send(&mut service, request);
     // The wrapper makes the body `Sync`.
     response.map_ok(|response| response.map(|body| Body::wrap(ReplayBody::new(body))).into()).await
 }
