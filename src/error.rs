@@ -177,6 +177,8 @@ pub(crate) enum TimedOut {
     Deadline(Duration),
     /// The default rules cut a silent attempt to make way for a retry.
     Cut(Duration),
+    /// The attempt goes on, and another is sent beside it.
+    Overdue(Duration),
     /// The default rules let an attempt run on, and it stayed silent. This ends the call.
     Silence(Duration),
 }
@@ -187,6 +189,7 @@ impl fmt::Display for TimedOut {
             Self::AttemptTimeout(limit) => (limit, "(set by `attempt_timeout`)"),
             Self::Deadline(limit) => (limit, "(set by `deadline`)"),
             Self::Cut(limit) => (limit, "without progress (the default; see `attempt_timeout`)"),
+            Self::Overdue(limit) => return write!(f, "no answer yet after {limit:?}"),
             Self::Silence(limit) => (limit, "without progress (the default; see `deadline`)"),
         };
         write!(f, "timed out after {limit:?} {which}")

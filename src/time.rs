@@ -16,6 +16,9 @@ use tokio::{
 /// Thirty years. Adding more to an `Instant` could overflow.
 const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
 
+/// Even a busy runtime notices a timer sooner than this.
+const LATE: Duration = Duration::from_secs(1);
+
 /// A loop that reads a body yields after this many frames, or one that is always ready would keep
 /// the timers from being polled.
 pub(crate) const FRAMES_PER_POLL: usize = 128;
@@ -34,6 +37,12 @@ impl Time {
     #[inline]
     pub(crate) fn now() -> Self {
         Self::At(Instant::now())
+    }
+
+    /// For how long nobody was polling, or the process was frozen, if a timer that was `due`
+    /// is noticed only now.
+    pub(crate) fn slept_past(self, due: Self) -> Duration {
+        Some(self - due).filter(|&late| late > LATE).unwrap_or_default()
     }
 }
 

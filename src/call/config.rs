@@ -62,9 +62,6 @@ pub(crate) struct Events {
     pub(crate) on_give_up: Option<Arc<OnGiveUp>>,
     pub(crate) on_end: Option<Arc<OnEnd>>,
     pub(crate) metrics: bool,
-    /// The calls' attempts and hosts are logged by someone else.
-    #[cfg_attr(not(feature = "tracing"), expect(dead_code))]
-    pub(crate) quiet: bool,
 }
 
 impl Events {

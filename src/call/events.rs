@@ -94,9 +94,9 @@ pub(super) fn sending<H: Borrow<RequestHead>>(
 }
 
 /// A retry goes out, to `uri`, after the attempt that `failed`.
-pub(super) fn retrying(config: &Config, client: Client, failed: &Attempt<'_>, uri: &Uri) {
+pub(super) fn retrying(client: Client, failed: &Attempt<'_>, uri: &Uri) {
     #[cfg(feature = "tracing")]
-    if !config.events.quiet {
+    {
         let elsewhere = || {
             let name = |uri| Origin::of_uri(uri).map(Origin::name);
             let moved = name(uri).filter(|to| Some(to) != name(failed.sent_to()).as_ref());
@@ -159,7 +159,7 @@ pub(super) fn call_ended(
 
 pub(super) fn host_changed(config: &Config, key: Key, host: Option<&str>, change: Change) {
     #[cfg(feature = "tracing")]
-    if !config.events.quiet {
+    {
         const TARGET: &str = "tower_http_retry";
         match change {
             Change::Limited => {

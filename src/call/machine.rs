@@ -293,7 +293,7 @@ impl Call {
     ) {
         let (limits, resends) = (self.limits, self.number());
         if let Some(last) = last.filter(|_| resends > 0) {
-            events::retrying(config, limits.client, &self.attempt(config, last), request.uri());
+            events::retrying(limits.client, &self.attempt(config, last), request.uri());
             request.extensions_mut().insert(ResendCount(resends));
         }
         let (head, record) = self.head_and_record(config);

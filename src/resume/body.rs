@@ -153,7 +153,8 @@ impl<R: Body<Error: Into<BoxError>>> ResumeBody<R> {
         ready!(self.poll_timer((since + limit).min(out_of_patience), cx));
         self.waiting_since = None;
         if limit < patience {
-            self.dry_since.get_or_insert(since);
+            // Any longer, and the process was frozen. The server has yet to be given its chance.
+            self.dry_since.get_or_insert(since + Time::now().slept_past(since + limit));
         }
         if let State::Reading(part) = std::mem::replace(&mut self.state, State::Failed) {
             // A limit that the user set is exact.
@@ -200,7 +201,7 @@ impl<R: Body<Error: Into<BoxError>>> ResumeBody<R> {
         let Some(rest) = &mut self.rest else { return Err(cause) };
         let give_up_at = *self.dry_since.get_or_insert_with(Time::now) + self.timeouts.patience;
         let (offset, wanted) = (self.missing.span.start, self.missing.with_overlap());
-        self.state = State::Asking(rest.ask(offset, &wanted, cause, self.timeouts, give_up_at));
+        self.state = State::Asking(rest.ask(offset, &wanted, cause, give_up_at));
         Ok(())
     }
 

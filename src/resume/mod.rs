@@ -143,7 +143,8 @@ impl ResumeLayer {
             }
             let (head, body) = response.into_parts();
             let requests = head.extensions.get().map_or(1, RetryStats::attempts);
-            let rest = |version| Some(Rest::new(again?, (version, source), on_resume, requests));
+            let rest =
+                |version| Some(Rest::new(again?, (version, source), on_resume, timeouts, requests));
             let body = match continued {
                 Some((version, holds, from)) => {
                     ResumeBody::new(body, holds, from, rest(version), timeouts).until_the_end()

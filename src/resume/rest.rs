@@ -1,21 +1,19 @@
-//! Asks the server for the rest of a download, with the same loop as any other call.
+//! Asks the server for the rest of a download, for as long as the download has patience.
 //!
-//! That loop keeps asking while the download has patience. Each request is marked, so that a retry
-//! layer below sends it once, as a retry: within its budget, prepared, logged and counted.
+//! Each request is marked, so that a retry layer below sends it once, as a retry: within its
+//! budget, prepared, logged and counted.
 
 use std::{
-    error::Error,
-    sync::{
-        Arc,
-        atomic::{AtomicU32, Ordering::Relaxed},
-    },
-    task::{Context, Poll},
+    ops::Range,
+    pin::pin,
+    sync::{Arc, Mutex},
+    task::Poll,
     time::Duration,
 };
 
+use futures_util::{StreamExt, stream::FuturesUnordered};
 use http::{Request, Response, request::Parts};
-use http_body::Body;
-use tower::{BoxError, Service};
+use tower::{BoxError, Service, ServiceExt};
 
 use super::{
     range::{Span, Version},
@@ -23,16 +21,17 @@ use super::{
 };
 use crate::{
     call::{
-        Client, Config, Driver, Events, Limits, Transport,
         events::{self, OnResume},
         neighbours::Resumed,
+        outcome,
     },
-    error::{BoxFuture, Explained, RetryError, SharedError},
-    policy::{Attempt, Backoff, DefaultPolicy, Policy, Verdict, describe, explain},
+    error::{BoxFuture, Explained, RetryError, SharedError, TimedOut},
+    host::lock,
+    policy::{Attempt, Backoff, DefaultPolicy, Policy, Verdict, describe},
     replay::{Replayable, Replayer, RequestHead},
-    settings::{RetryOptions, Settings},
+    settings::Settings,
     stats::StopReason,
-    time::{self, Time},
+    time::{Time, Timer},
 };
 
 const DEFAULT_STALL: Duration = Duration::from_secs(30);
@@ -60,28 +59,28 @@ impl Timeouts {
     }
 }
 
-type SendRest<R> = dyn FnMut(Parts, Tries) -> BoxFuture<Response<R>> + Send;
-
-/// Everything needed to ask again, with the service's type erased.
+/// Everything needed to ask again.
 pub(super) struct Rest<R> {
     pub(super) version: Version,
     pub(super) source: Source,
     pub(super) head: RequestHead,
-    send: Box<SendRest<R>>,
-    on_resume: Option<Arc<OnResume>>,
-    requests: Arc<AtomicU32>,
+    ask: Box<Ask<R>>,
     /// When, and at which offset, the current part began.
     part_began: Option<(Time, u64)>,
     poor_parts: Option<(u32, Backoff)>,
 }
 
-impl<R: Body + Send + 'static> Rest<R> {
+/// Starts [`keep_asking`] with a head and its offset. The service's type is erased.
+type Ask<R> = dyn Fn(Parts, u64, SharedError, Range<Time>) -> BoxFuture<Response<R>> + Send;
+
+impl<R: Send + 'static> Rest<R> {
     /// `requests` is how many the download has made.
     pub(super) fn new<S, B>(
         (service, head, mut body): (S, RequestHead, Replayer<B>),
         (version, source): (Version, Source),
         on_resume: Option<Arc<OnResume>>,
-        requests: u32,
+        timeouts: Timeouts,
+        mut requests: u32,
     ) -> Self
     where
         S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>, Future: Send>
@@ -90,34 +89,22 @@ impl<R: Body + Send + 'static> Rest<R> {
             + 'static,
         B: Replayable + Send,
     {
-        // Each request readies a clone, so a body that lies unread holds no permit.
-        let send = move |head, tries: Tries| -> BoxFuture<_> {
-            let mut request =
-                Request::from_parts(head, body.copy().expect("the body is in memory"));
-            let mut transport =
-                Asking { service: service.clone(), tries, body: std::marker::PhantomData };
-            Box::pin(async move {
-                time::wait_until(transport.tries.start_at).await;
-                let settings = &mut transport.tries.config.settings;
-                settings.deadline = Some(transport.tries.give_up_at - Time::now());
-                let limits =
-                    Limits::new(Client::Opaque, settings, &RetryOptions::new(), &mut request);
-                let call =
-                    Driver::open(transport, limits, request, |_| Poll::Pending, Asking::send);
-                call.await.map_err(out_of_tries)
-            })
+        let send = move |mut head: Parts, offset, cause: SharedError| -> BoxFuture<_> {
+            events::resuming(on_resume.as_deref(), &head.uri, offset, &*cause);
+            head.extensions.insert(Resumed { earlier: requests, cause });
+            requests = requests.saturating_add(1);
+            let request = Request::from_parts(head, body.copy().expect("the body is in memory"));
+            // Each request readies a clone, so a body that lies unread holds no permit.
+            let response = service.clone().oneshot(request);
+            Box::pin(async { response.await.map_err(Into::into) })
         };
-        let requests = Arc::new(AtomicU32::new(requests));
-        Self {
-            version,
-            source,
-            head,
-            send: Box::new(send),
-            on_resume,
-            requests,
-            part_began: None,
-            poor_parts: None,
-        }
+        let send = Arc::new(Mutex::new(send));
+        let ask = move |head: Parts, offset, cause, period| -> BoxFuture<_> {
+            let send = send.clone();
+            let send = move |cause| lock(&send)(head.clone(), offset, cause);
+            Box::pin(keep_asking(send, cause, period, timeouts))
+        };
+        Self { version, source, head, ask: Box::new(ask), part_began: None, poor_parts: None }
     }
 }
 
@@ -128,38 +115,17 @@ impl<R> Rest<R> {
         offset: u64,
         wanted: &Span,
         cause: BoxError,
-        timeouts: Timeouts,
         give_up_at: Time,
     ) -> BoxFuture<Response<R>> {
-        let settings = Settings {
-            retries: u32::MAX,
-            first_cut: timeouts.stall(true),
-            // Long enough for a delay that the server names. The policy caps the others.
-            max_delay: timeouts.patience / 2,
-            no_budget: true,
-            ..Settings::default()
-        };
-        let start_at = self.pace(offset, &settings);
-        let mut head = self.head.to_parts();
-        let refused = match self.version.ask(wanted, &mut head.headers) {
-            Err(why) => cannot_resume(why),
-            Ok(()) if start_at >= give_up_at => explain(NO_PROGRESS, cause),
-            Ok(()) => {
-                let events = Arc::new(Events { quiet: true, ..Events::default() });
-                let config = Config { settings, events, ..Config::default() };
-                let (requests, on_resume, cause) =
-                    (self.requests.clone(), self.on_resume.clone(), cause.into());
-                return (self.send)(
-                    head,
-                    Tries { config, start_at, give_up_at, offset, cause, requests, on_resume },
-                );
-            }
-        };
-        Box::pin(async { Err(refused) })
+        let (mut head, start_at) = (self.head.to_parts(), self.pace(offset));
+        if let Err(why) = self.version.ask(wanted, &mut head.headers) {
+            return Box::pin(async { Err(cannot_resume(why)) });
+        }
+        (self.ask)(head, offset, cause.into(), start_at..give_up_at)
     }
 
     /// When to ask, so that a server which gives a few bytes at a time is not hammered.
-    fn pace(&mut self, offset: u64, settings: &Settings) -> Time {
+    fn pace(&mut self, offset: u64) -> Time {
         let now = Time::now();
         let is_poor =
             |(at, from): (Time, u64)| offset - from < POOR_PART.0 && now - at < POOR_PART.1;
@@ -169,7 +135,7 @@ impl<R> Rest<R> {
                 self.poor_parts.get_or_insert_with(|| (0, Backoff::new(rand::random())));
             *count = count.saturating_add(1);
             if *count > FREE_POOR_PARTS {
-                start_at = now + backoff.exponential(settings).min(MAX_BACKOFF);
+                start_at = now + backoff.exponential(&Settings::default()).min(MAX_BACKOFF);
             }
         } else {
             self.poor_parts = None;
@@ -179,101 +145,86 @@ impl<R> Rest<R> {
     }
 }
 
-pub(super) fn cannot_resume(why: &str) -> BoxError {
-    Explained::permanent(format!("cannot resume the download: {why}"))
+/// Sends requests within `period` until one gets an answer. One that is silent is kept, and the
+/// next goes beside it.
+async fn keep_asking<R>(
+    mut send: impl FnMut(SharedError) -> BoxFuture<Response<R>>,
+    mut cause: SharedError,
+    period: Range<Time>,
+    timeouts: Timeouts,
+) -> Result<Response<R>, BoxError> {
+    let (mut next_at, mut give_up_at, mut silence) =
+        (period.start, period.end, timeouts.stall(true));
+    let (mut in_flight, mut timer) = (FuturesUnordered::new(), pin!(Timer::default()));
+    let (mut backoff, mut requests) = (Backoff::new(rand::random()), 0);
+    // Half of the patience is long enough for a delay that the server names.
+    let settings = Settings { max_delay: timeouts.patience / 2, ..Settings::default() };
+    while next_at < give_up_at || !in_flight.is_empty() {
+        let due = next_at.min(give_up_at);
+        let result = std::future::poll_fn(|cx| match in_flight.poll_next_unpin(cx) {
+            Poll::Ready(Some(result)) => Poll::Ready(Some(result)),
+            _ if Time::now() >= due => Poll::Ready(None),
+            _ => timer.as_mut().poll(due, cx).map(|()| None),
+        });
+        let (result, now) = (result.await, Time::now());
+        let Some(result) = result else {
+            give_up_at = give_up_at + now.slept_past(due);
+            if !in_flight.is_empty() {
+                cause = Arc::new(TimedOut::Overdue(silence));
+                silence = silence.saturating_mul(2);
+            }
+            if now >= give_up_at {
+                break;
+            }
+            in_flight.push(send(cause.clone()));
+            (next_at, requests) = (now + silence.max(MAX_BACKOFF), requests + 1);
+            continue;
+        };
+        let verdict = classify(&result);
+        cause = match result {
+            Ok(response) if !verdict.is_transient() => return Ok(response),
+            Ok(response) => {
+                Explained::permanent(format!("the server answered {}", response.status())).into()
+            }
+            Err(error) => error.into(),
+        };
+        let Verdict::Transient { delay, .. } = verdict else {
+            return Err(gave_up(StopReason::Permanent, requests, cause));
+        };
+        let named = delay.and_then(|delay| backoff.named(&settings, delay, give_up_at - now));
+        next_at = now + named.unwrap_or_else(|| backoff.exponential(&settings).min(MAX_BACKOFF));
+    }
+    Err(gave_up(StopReason::Deadline, requests, cause))
 }
 
-const NO_PROGRESS: &str = "the download got no new byte within its `patience`";
+/// A download goes on after whatever a retry layer below would have retried, had it been allowed to.
+fn classify<R>(result: &Result<Response<R>, BoxError>) -> Verdict {
+    use StopReason::*;
+    let Some(below) = result.as_ref().err().and_then(|error| RetryError::find(&**error)) else {
+        let head = RequestHead::of(&Request::new(()));
+        return DefaultPolicy::new().classify(&Attempt::new(&head, outcome(result)));
+    };
+    match below.reason() {
+        RetriesExhausted | Deadline | BudgetExhausted | CircuitOpen | RateLimited => {
+            Verdict::Transient { delay: below.retry_after(), unprocessed: false }
+        }
+        _ => Verdict::Permanent,
+    }
+}
 
-fn out_of_tries(error: RetryError) -> BoxError {
-    let what = if error.reason() == StopReason::Deadline {
-        NO_PROGRESS
-    } else {
-        "cannot resume the download"
+fn gave_up(reason: StopReason, requests: u32, cause: SharedError) -> BoxError {
+    let what = match reason {
+        StopReason::Deadline => "the download got no new byte within its `patience`",
+        _ => "cannot resume the download",
     };
     // The last failure says more than a count of attempts does.
-    let below = error.source().and_then(RetryError::find).unwrap_or(&error);
-    let why = below.stats().history().last().map_or_else(|| describe(below), ToString::to_string);
+    let last = RetryError::find(&*cause).and_then(|below| below.stats().history().last());
+    let why = last.map_or_else(|| describe(&*cause), ToString::to_string);
+    let mut error = RetryError::before_call(reason, Box::new(cause));
+    error.0.stats.attempts = requests;
     Explained::transient(format!("{what}: {why}"), Some(error.into()))
 }
 
-/// The requests for one part.
-struct Tries {
-    config: Config,
-    start_at: Time,
-    give_up_at: Time,
-    offset: u64,
-    /// Why the last request failed.
-    cause: SharedError,
-    requests: Arc<AtomicU32>,
-    on_resume: Option<Arc<OnResume>>,
-}
-
-struct Asking<S, B> {
-    service: S,
-    tries: Tries,
-    body: std::marker::PhantomData<fn(B)>,
-}
-
-impl<S, B, R> Transport for Asking<S, B>
-where
-    S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>>,
-    B: Replayable,
-    R: Body,
-{
-    type Body = B;
-    type Future = S::Future;
-    type Reply = Response<R>;
-
-    fn config(&self) -> &Config {
-        &self.tries.config
-    }
-
-    fn policy(&self) -> &impl Policy {
-        &KeepAsking
-    }
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
-        self.service.poll_ready(cx).map_err(Into::into)
-    }
-
-    fn send(&mut self, mut request: Request<B>) -> S::Future {
-        let Tries { offset, cause, requests, on_resume, .. } = &self.tries;
-        events::resuming(on_resume.as_deref(), request.uri(), *offset, &**cause);
-        let earlier = requests.fetch_add(1, Relaxed);
-        request.extensions_mut().insert(Resumed { earlier, cause: cause.clone() });
-        self.service.call(request)
-    }
-
-    fn receive(&mut self, output: Result<Response<R>, S::Error>) -> Result<Response<R>, BoxError> {
-        let response = output.map_err(|error| {
-            self.tries.cause = error.into().into();
-            BoxError::from(self.tries.cause.clone())
-        })?;
-        self.tries.cause =
-            Explained::permanent(format!("the server answered {}", response.status())).into();
-        Ok(response)
-    }
-}
-
-/// Goes on after whatever a retry layer below would have retried, had it been allowed to.
-struct KeepAsking;
-
-impl Policy for KeepAsking {
-    fn classify(&self, attempt: &Attempt<'_>) -> Verdict {
-        use StopReason::*;
-        let Some(below) = attempt.error().and_then(RetryError::find) else {
-            return DefaultPolicy::new().classify(attempt);
-        };
-        match below.reason() {
-            RetriesExhausted | Deadline | BudgetExhausted | CircuitOpen | RateLimited => {
-                Verdict::Transient { delay: below.retry_after(), unprocessed: false }
-            }
-            _ => Verdict::Permanent,
-        }
-    }
-
-    fn backoff(&self, _: &Attempt<'_>, proposed: Duration) -> Duration {
-        proposed.min(MAX_BACKOFF)
-    }
+pub(super) fn cannot_resume(why: &str) -> BoxError {
+    Explained::permanent(format!("cannot resume the download: {why}"))
 }

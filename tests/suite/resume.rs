@@ -571,3 +571,23 @@ async fn requests_for_the_rest_keep_to_the_budget() {
     let rests: usize = servers.iter().map(|server| server.sent() - 1).sum();
     assert!(rests < 150, "{rests}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn time_in_which_the_process_is_frozen_does_not_use_up_the_patience() {
+    let dead = || file([data("0123"), STALL]).header("etag", V1);
+    for script in [vec![dead(), rest()], vec![cut(), hang(), rest()], vec![cut(), reset(), rest()]]
+    {
+        let server = mock(script);
+        let reader = tokio::spawn(async move { download(&server, get()).await });
+        tokio::task::yield_now().await;
+        tokio::time::advance(secs(600)).await;
+        assert_eq!(reader.await.unwrap().unwrap(), FILE);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_request_for_the_rest_is_kept_beside_the_next() {
+    let server = mock([cut(), rest().after(secs(45))]);
+    assert_eq!(download(&server, get()).await.unwrap(), FILE);
+    assert_eq!((server.times(), server.elapsed()), (vec![0, 0, 30_000], secs(45)));
+}
