@@ -8,7 +8,7 @@ use crate::host::Entry;
 const SEED_CALLS: usize = 20;
 /// The tracker's settled step, and the larger one it starts with to recover from an unlucky seed.
 const STEP_RANGE: (f64, f64) = (0.02, 0.2);
-/// The most hedges that a calm host can save up.
+/// The most hedges that a calm host can save up. They lose their worth as new ones do.
 const MAX_SAVED: f64 = 50.0;
 /// The timer's resolution, and a day: the bounds of an adaptive delay, in seconds.
 const DELAY_RANGE: (f64, f64) = (0.001, 86_400.0);
@@ -61,7 +61,7 @@ impl Delay {
         } else {
             1.0
         };
-        self.saved = (self.saved + rules.max_extra_load * worth).min(MAX_SAVED);
+        self.saved = (self.saved + rules.max_extra_load * worth).min(MAX_SAVED * worth);
         rules.fixed_delay.or(self.delay.map(Duration::from_secs_f64))
     }
 
@@ -86,7 +86,7 @@ impl Delay {
 
     /// Notes whether a hedge saved time.
     pub(super) fn hedged(&mut self, helped: bool) {
-        self.futile += (f64::from(u8::from(!helped)) - self.futile) / 32.0;
+        self.futile += (f64::from(u8::from(!helped)) - self.futile) / 16.0;
     }
 
     /// Takes one hedge, if the cap allows it.

@@ -276,5 +276,7 @@ async fn hedging_is_soon_back_after_a_stall_of_a_thousand_calls() {
 async fn hedges_that_never_win_die_down() {
     let latency = |n: usize, _| if n.is_multiple_of(25) { 2000 } else { 10 + n as u64 % 7 };
     let hedged = hedged_of(&HedgeLayer::default(), 10_000, latency).await;
+    let slow = hedged.iter().filter(|&&n| n < 5000 && n.is_multiple_of(25)).count();
+    assert!(slow <= 100, "{slow} of the first 200 slow calls");
     assert!(hedged.iter().filter(|&&n| n >= 5000).count() <= 15, "{}", hedged.len());
 }
