@@ -295,6 +295,8 @@ impl<T: Transport> Driving<'_, T, T::Future, T::Body, T::Reply, <T::Reply as Rep
                     Poll::Ready(Err(error)) => stop(StopReason::BodyFailed, Some(error)),
                     Poll::Pending => ready!(too_late(*deadline, cx)),
                 },
+                // When a call times out, the next gets its permit before its own timer has fired.
+                Awaiting::Ready if now >= call.deadline() => stop(StopReason::Deadline, None),
                 Awaiting::Ready => match self.transport.poll_ready(cx) {
                     Poll::Ready(Ok(())) => {
                         let (head, body) =

@@ -205,3 +205,13 @@ fn every_service_gives_its_inner_one_back() {
     assert_eq!(*stack.get_ref().get_ref().get_ref().get_ref(), 2);
     assert_eq!(stack.into_inner().into_inner().into_inner().into_inner(), 2);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_permit_that_comes_free_after_the_deadline_is_not_used() {
+    let server = mock([hang()]);
+    let layer = steady().deadline(secs(1));
+    let client = ServiceBuilder::new().layer(layer).concurrency_limit(2).service(server.clone());
+    let results = join_all((0..20).map(|_| client.send(post()))).await;
+    assert!(results.iter().all(|result| result.as_ref().is_err_and(RetryError::is_timeout)));
+    assert_eq!(server.times(), [0, 0]);
+}
