@@ -73,8 +73,11 @@ fn server(seed: u64) -> Stack {
             5 | 6 => good(vec![some, pick(&mut rng, &[STALL, CUT])]),
             _ => good(vec![data(rest)]),
         };
-        let step =
-            if fault == 7 { hang() } else { step.after(ms(pick(&mut rng, &[0, 5, 80, 900]))) };
+        let step = if fault == 7 {
+            hang()
+        } else {
+            step.after(ms(pick(&mut rng, &[0, 5, 80, 900, 15_000])))
+        };
         if range.is_none() {
             plan.arrivals.push((Instant::now(), fault != 0));
         }
@@ -110,13 +113,16 @@ async fn one_case(seed: u64) -> usize {
         rng,
         &[UnsafeMethods::Never, UnsafeMethods::WhenUnprocessed, UnsafeMethods::WithIdempotencyKey],
     );
-    let (retries, deadline) = (pick(rng, &[0, 1, 3, 6]), ms(pick(rng, &[0, 400, 3000, 60_000])));
+    let retries = pick(rng, &[0, 1, 3, 6]);
+    // A limit that is `None` is left to the default.
+    let deadline = rng.random_bool(0.6).then(|| ms(pick(rng, &[0, 400, 3000, 60_000])));
+    let attempt_timeout =
+        rng.random_bool(0.5).then(|| pick(rng, &[Duration::MAX, ms(50), secs(10)]));
     let budget = Budget::default().passes(pick(rng, &[0, 3]));
     let mut retry = RetryLayer::default()
         .jitter_seed(seed)
         .retries(retries)
-        .deadline(deadline)
-        .attempt_timeout(pick(rng, &[None, Some(ms(50)), Some(secs(10))]))
+        .settings(RetrySettings { deadline, attempt_timeout, ..Default::default() })
         .base_delay(ms(pick(rng, &[0, 20, 300])))
         .retry_after(pick(rng, &[RetryAfter::Capped, RetryAfter::Strict, RetryAfter::Ignore]))
         .replay_limit(pick(rng, &[0, 25, 1000]))
@@ -171,7 +177,8 @@ async fn one_case(seed: u64) -> usize {
     }
 
     let calls = (0..pick(rng, &[1, 2, 8, 30])).map(|_| {
-        let method = pick(rng, &[Method::GET, Method::GET, Method::PUT, Method::POST]);
+        let method =
+            pick(rng, &[Method::GET, Method::GET, Method::QUERY, Method::PUT, Method::POST]);
         let body = pattern(if method == Method::GET { 0 } else { 50 });
         let pieces: Vec<_> = body
             .chunks(10)
@@ -207,11 +214,11 @@ async fn one_case(seed: u64) -> usize {
             request = request.header("idempotency-key", "k");
         }
         let call = stack.clone().oneshot(request.extension(plan.clone()).body(sent).unwrap());
-        let cancel = ms(pick(rng, &[3, 100, 700, 1 << 30, 1 << 30, 1 << 30]));
+        let cancel = ms(pick(rng, &[3, 100, 700, 12_000, 1 << 30, 1 << 30, 1 << 30]));
         async move {
             let started = Instant::now();
             let result = tokio::time::timeout(cancel, call).await.ok();
-            assert!(started.elapsed() <= deadline, "seed {seed}: the deadline holds");
+            assert!(started.elapsed() <= deadline.unwrap_or(secs(100_000)), "seed {seed}: it ends");
             let ended = Instant::now();
             let attempts = result.as_ref().map(|result| match result {
                 Ok(response) => stats(response).attempts(),

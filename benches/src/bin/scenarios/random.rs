@@ -1,15 +1,18 @@
 //! Worlds that nobody tuned on, in which the default layer meets plain retrying and no retries.
 
-use std::ops::Range;
+use std::{ops::Range, time::Duration};
 
+use http::Request;
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
-use tower::{Layer, ServiceExt};
+use tower::{Layer, ServiceExt, timeout::Timeout};
 use tower_http_retry::RetryLayer;
 
 use super::{
     plain::{Plain, Throttle},
     world::{Answer, Bucket, Client, Load, REFUSED, Run, World},
 };
+
+const HANG: Duration = Duration::from_secs(10_000);
 
 #[derive(Clone, Debug)]
 pub struct Drawn {
@@ -23,6 +26,11 @@ pub struct Drawn {
     pub broken_route: Option<usize>,
     /// Requests a second, and the burst.
     pub limit: Option<(f64, f64)>,
+    /// The share of attempts that get no answer.
+    pub hangs: Option<f64>,
+    /// How long `/slow` takes, which one call in ten asks for.
+    pub slow_route: Option<f64>,
+    pub deadline: Option<Duration>,
 }
 
 /// The percentages of calls that succeeded, and the attempts for each call.
@@ -55,24 +63,39 @@ impl Drawn {
         let (in_blip, when_flaky) = (failure(), failure());
         let (faults, start) = (rng.random_range(1..16), rng.random_range(0.0..5.0));
         Self {
-            world: World { load, clients, paused: true, seed },
+            world: World {
+                clients,
+                head: |call| Request::get(["http://a.test/", "http://a.test/slow"][call % 10 / 9]),
+                idle: rng.random_bool(0.2).then_some((100, 60.0)),
+                ..World::new(load, seed)
+            },
             latency,
             blip: (faults & 1 != 0).then_some((start..start + blip_length, in_blip)),
             flaky: (faults & 2 != 0).then(|| (rng.random_range(0.01..0.6), when_flaky)),
             broken_route: (faults & 4 != 0 && rng.random_bool(0.6))
                 .then(|| rng.random_range(3..50)),
             limit: (faults & 8 != 0 && rng.random_bool(0.6)).then_some((limit, burst)),
+            hangs: rng.random_bool(0.3).then(|| rng.random_range(0.01..0.4)),
+            slow_route: rng.random_bool(0.3).then(|| rng.random_range(8.0..70.0)),
+            deadline: rng.random_bool(0.3).then(|| Duration::from_secs(rng.random_range(15..90))),
         }
     }
 
     pub fn score(&self) -> Scores {
         let ours = self.run(|server, seed| {
-            Client::new(RetryLayer::default().jitter_seed(seed).layer(server).map_err(Into::into))
+            let layer = self.deadline.into_iter().fold(RetryLayer::default(), RetryLayer::deadline);
+            Client::new(layer.jitter_seed(seed).layer(server).map_err(Into::into))
         });
+        // The peers get the attempt timeout that someone who knew this world would choose.
+        let slowest = self.slow_route.unwrap_or(0.0).max(self.latency) * 1.6;
+        let attempt_timeout = Duration::from_secs_f64(slowest.max(10.0));
+        let limited = |client| Client::new(Timeout::new(client, self.deadline.unwrap_or(HANG / 2)));
         let plain = self.run(|server, seed| {
-            Client::new(tower::retry::Retry::new(Plain::new(seed, Throttle::None), server))
+            let (policy, server) =
+                (Plain::new(seed, Throttle::None), Timeout::new(server, attempt_timeout));
+            limited(Client::new(tower::retry::Retry::new(policy, server)))
         });
-        let bare = self.run(|server, _| server).success(|_| true);
+        let bare = self.run(|server, _| limited(server)).success(|_| true);
         let figures = |run: &Run| (run.success(|_| true), run.load());
         let share = plain.success(|_| true).min(ours.success(|_| true)) / 100.0;
         let overloaded = [&ours, &plain].iter().any(|run| run.count(503) + run.count(429) > 0.0);
@@ -96,10 +119,13 @@ impl Drawn {
                 (_, Some((share, status))) if hit.rng.random_bool(share) => status,
                 _ => 200,
             };
-            Answer {
-                retry_after: (status == 429).then_some(1),
-                ..hit.answer_in(status, drawn.latency)
-            }
+            let latency = match drawn.slow_route.filter(|_| hit.request.uri().path() == "/slow") {
+                _ if drawn.hangs.is_some_and(|share| hit.rng.random_bool(share)) => {
+                    return Answer::new(504, HANG.as_secs_f64());
+                }
+                slow => slow.filter(|_| status == 200).unwrap_or(drawn.latency),
+            };
+            Answer { retry_after: (status == 429).then_some(1), ..hit.answer_in(status, latency) }
         })
     }
 }

@@ -2,13 +2,15 @@
 
 use std::{
     io,
+    pin::pin,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
-use http::{Request, Response};
+use futures_util::future::{maybe_done, poll_immediate};
+use http::{Request, Response, request::Builder};
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tower::{BoxError, ServiceExt, service_fn, util::BoxCloneSyncService};
 
 pub type Req = Request<String>;
@@ -33,6 +35,12 @@ pub struct World {
     /// On tokio's paused clock, or else on the real one.
     pub paused: bool,
     pub seed: u64,
+    /// The head of each call's request, by the call's number.
+    pub head: fn(usize) -> Builder,
+    /// Callers drop a call that has taken this long.
+    pub leave_after: Option<f64>,
+    /// One call in so many is polled once, and then not for so long.
+    pub idle: Option<(usize, f64)>,
 }
 
 /// What a server is asked.
@@ -41,6 +49,7 @@ pub struct Hit<'a> {
     pub call: usize,
     pub first_try: bool,
     pub host: &'a str,
+    pub request: &'a Req,
     pub rng: &'a mut SmallRng,
 }
 
@@ -162,12 +171,17 @@ impl Dice {
 }
 
 impl World {
+    pub fn new(load: Load, seed: u64) -> Self {
+        let head = |_| Request::get("http://a.test/");
+        Self { load, clients: 1, paused: true, seed, head, leave_after: None, idle: None }
+    }
+
     pub fn poisson(rate: f64, seconds: f64, seed: u64) -> Self {
-        Self { load: Load::Poisson { rate, seconds }, clients: 1, paused: true, seed }
+        Self::new(Load::Poisson { rate, seconds }, seed)
     }
 
     pub fn batch(calls: usize, workers: usize, seed: u64) -> Self {
-        Self { load: Load::Batch { calls, workers }, clients: 1, paused: true, seed }
+        Self::new(Load::Batch { calls, workers }, seed)
     }
 
     /// `wrap` makes each client from the server and a seed. `server` answers each attempt.
@@ -187,8 +201,16 @@ impl World {
                     (request.body().parse::<usize>().unwrap(), request.uri().host().unwrap());
                 run.calls[call].attempts += 1;
                 let first_try = run.calls[call].attempts == 1;
-                let answer =
-                    dice.roll(|rng| server.lock().unwrap()(Hit { at, call, first_try, host, rng }));
+                let answer = dice.roll(|rng| {
+                    server.lock().unwrap()(Hit {
+                        at,
+                        call,
+                        first_try,
+                        host,
+                        request: &request,
+                        rng,
+                    })
+                });
                 run.attempts.push((at, answer.status));
                 answer.send()
             }));
@@ -205,15 +227,15 @@ impl World {
                     {
                         sleep_until(started + Duration::from_secs_f64(at)).await;
                         let client = &clients[dice.roll(|rng| rng.random_range(0..self.clients))];
-                        tasks.spawn(call(client, &run, started));
+                        tasks.spawn(call(*self, client, &run, started));
                     }
                 }
                 Load::Batch { calls, workers } => {
                     for client in clients.into_iter().cycle().take(workers) {
-                        let run = run.clone();
+                        let (world, run) = (*self, run.clone());
                         tasks.spawn(async move {
                             while run.lock().unwrap().calls.len() < calls {
-                                call(&client, &run, started).await;
+                                call(world, &client, &run, started).await;
                             }
                         });
                     }
@@ -226,6 +248,7 @@ impl World {
 }
 
 fn call(
+    world: World,
     client: &Client,
     run: &Arc<Mutex<Run>>,
     started: Instant,
@@ -238,9 +261,18 @@ fn call(
         ..Call::default()
     });
     async move {
-        let request = Request::get("http://a.test/").body(id.to_string()).unwrap();
-        let succeeded =
-            client.oneshot(request).await.is_ok_and(|response| response.status() == 200);
+        let request = (world.head)(id).body(id.to_string()).unwrap();
+        let mut sending = pin!(maybe_done(client.oneshot(request)));
+        if let Some((_, seconds)) = world.idle.filter(|(every, _)| id % every == every - 1) {
+            _ = poll_immediate(sending.as_mut()).await;
+            sleep(Duration::from_secs_f64(seconds)).await;
+        }
+        match world.leave_after {
+            Some(seconds) => _ = timeout(Duration::from_secs_f64(seconds), sending.as_mut()).await,
+            None => sending.as_mut().await,
+        }
+        let response = sending.take_output().and_then(Result::ok);
+        let succeeded = response.is_some_and(|response| response.status() == 200);
         let call = &mut run.lock().unwrap().calls[id];
         (call.succeeded, call.latency) = (succeeded, sent.elapsed().as_secs_f64());
     }
