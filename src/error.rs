@@ -104,7 +104,7 @@ impl fmt::Display for RetryError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (attempts, reason) = (self.attempts(), self.reason());
         write!(f, "gave up after {attempts} attempt{}: ", if attempts == 1 { "" } else { "s" })?;
-        match (self.stats().history().last(), reason) {
+        match (self.stats().last_to_end(), reason) {
             (None, _) => write!(f, "{reason}"),
             (_, StopReason::BodyFailed) => {
                 match self.source().and_then(|source| source.downcast_ref::<Explained>()) {
@@ -175,11 +175,11 @@ impl Error for Explained {
 pub(crate) enum TimedOut {
     AttemptTimeout(Duration),
     Deadline(Duration),
-    /// The default rules cut a silent attempt to make way for a retry.
-    Cut(Duration),
+    /// An operation was dropped to make way for its retry.
+    Operation(Duration),
     /// The attempt goes on, and another is sent beside it.
     Overdue(Duration),
-    /// The default rules let an attempt run on, and it stayed silent. This ends the call.
+    /// The default limit, which ends the call.
     Silence(Duration),
 }
 
@@ -188,7 +188,7 @@ impl fmt::Display for TimedOut {
         let (limit, which) = match self {
             Self::AttemptTimeout(limit) => (limit, "(set by `attempt_timeout`)"),
             Self::Deadline(limit) => (limit, "(set by `deadline`)"),
-            Self::Cut(limit) => (limit, "without progress (the default; see `attempt_timeout`)"),
+            Self::Operation(limit) => (limit, "(the default; see `attempt_timeout`)"),
             Self::Overdue(limit) => return write!(f, "no answer yet after {limit:?}"),
             Self::Silence(limit) => (limit, "without progress (the default; see `deadline`)"),
         };

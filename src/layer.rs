@@ -61,18 +61,19 @@ impl<P> RetryLayer<P> {
     /// Exactly how long each attempt may take to get its response head, or `None`. For a streamed
     /// request body, the time counts from the last frame that the client took.
     ///
-    /// By default a silent attempt is cut only to make way for a retry, after 10, 20 and then 40 s.
-    /// With `None` it never is. See the [guide](crate::guide::timeouts).
+    /// By default no attempt is cancelled, and a silent read gets a copy beside it. With any value
+    /// here, `None` included, there are no copies. A write that times out is retried, and may still
+    /// land after your next one. See the [guide](crate::guide::timeouts).
     pub fn attempt_timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
         self.setup.config.settings.attempt_timeout = Some(timeout.into().unwrap_or(Duration::MAX));
         self
     }
 
     /// Exactly how long the whole call may take to get its response head, or `None`. It covers
-    /// attempts, waits, hooks and readiness.
+    /// attempts, waits and hooks, and under [`send`](crate::Retry::send) the wait for readiness.
     ///
-    /// By default a call ends when an attempt that no retry can follow has made no progress for
-    /// 2 minutes, or 10 for a POST. To lift that too, also lift the attempt timeout.
+    /// By default a call ends after a silence of 2 minutes, or 10 for a write.
+    /// To lift that too, also lift the attempt timeout.
     pub fn deadline(mut self, deadline: impl Into<Option<Duration>>) -> Self {
         self.setup.config.settings.deadline = Some(deadline.into().unwrap_or(Duration::MAX));
         self
@@ -287,7 +288,7 @@ impl<P> RetryLayer<P> {
         self
     }
 
-    /// Runs after each attempt, with the time that it took.
+    /// Runs after each attempt, with the time that it took. One that lost to another has an error.
     pub fn on_attempt(
         mut self,
         hook: impl Fn(&Attempt<'_>, Duration) + Send + Sync + 'static,
@@ -296,7 +297,8 @@ impl<P> RetryLayer<P> {
         self
     }
 
-    /// Runs before each backoff, with its length. The budget may still delay or refuse the retry.
+    /// Runs before each backoff, with its length, and with zero before a copy of a silent read.
+    /// The budget may still delay or refuse a retry.
     pub fn on_retry(
         mut self,
         hook: impl Fn(&Attempt<'_>, Duration) + Send + Sync + 'static,

@@ -23,8 +23,8 @@
 //! - There are 3 retries of 408, 429, 5xx but 501, timeouts and transport errors. A POST or PATCH is
 //!   sent once.
 //! - The backoff starts at 300 ms and doubles, with jitter. `Retry-After` is honoured up to 20 s.
-//! - A silent attempt is cut after 10, 20 and then 40 s, but only if a retry can follow. Otherwise it
-//!   has 2 minutes, or 10 for a POST. A host that has answered slowly gets longer.
+//! - A read that is silent for 10 s gets a copy beside it, and a silent write is left alone. Unless
+//!   you set a `deadline`, a call ends after a silence of 2 minutes, or 10 for a write.
 //! - Retries to a failing host wait in a queue, for up to 10 s. First attempts never wait.
 //! - A streamed request body is replayed up to 2 MiB.
 //! - **Giving up is an `Err`**, also on a 503. The [`RetryError`] holds the last response.

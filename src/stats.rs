@@ -80,6 +80,8 @@ pub struct RetryStats {
     earlier_applied: bool,
     pub(crate) abandoned: bool,
     history: Vec<AttemptRecord>,
+    /// Attempts may overlap, so this is where in the history the last to end is.
+    last_to_end: usize,
 }
 
 impl RetryStats {
@@ -93,22 +95,28 @@ impl RetryStats {
             earlier_applied: false,
             abandoned: false,
             history: Vec::new(),
+            last_to_end: 0,
         }
     }
 
     pub(crate) fn record(&mut self, attempt: AttemptRecord) {
-        self.earlier_applied |= self.history.last().is_some_and(|last| !last.unprocessed);
+        self.earlier_applied |= self.last_to_end().is_some_and(|last| !last.unprocessed);
         self.last_status = attempt.status.or(self.last_status);
         if self.history.len() == MAX_HISTORY {
             self.history.remove(0);
         }
-        self.history.push(attempt);
+        self.last_to_end = self.history.partition_point(|other| other.number < attempt.number);
+        self.history.insert(self.last_to_end, attempt);
+    }
+
+    pub(crate) fn last_to_end(&self) -> Option<&AttemptRecord> {
+        self.history.get(self.last_to_end)
     }
 
     /// Notes a wait, after the last attempt if there was one.
     pub(crate) fn add_delay(&mut self, delay: Duration) {
         self.total_backoff = self.total_backoff.saturating_add(delay);
-        if let Some(last) = self.history.last_mut() {
+        if let Some(last) = self.history.get_mut(self.last_to_end) {
             last.delay = Some(last.delay.unwrap_or_default().saturating_add(delay));
         }
     }
@@ -151,7 +159,8 @@ impl RetryStats {
         self.abandoned
     }
 
-    /// The last 64 attempts, oldest first.
+    /// The last 64 attempts, in the order in which they were sent. One that lost to a copy, or a
+    /// copy that lost, has an [`error`](AttemptRecord::error) that says so.
     pub fn history(&self) -> &[AttemptRecord] {
         &self.history
     }
@@ -160,6 +169,7 @@ impl RetryStats {
 /// One attempt in [`RetryStats::history`]. It displays as its status or error.
 #[derive(Clone, Debug)]
 pub struct AttemptRecord {
+    pub(crate) number: u32,
     pub(crate) sent_to: Option<Arc<str>>,
     pub(crate) duration: Duration,
     pub(crate) status: Option<StatusCode>,

@@ -17,7 +17,7 @@ use tokio::{
 const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
 
 /// Even a busy runtime notices a timer sooner than this.
-const LATE: Duration = Duration::from_secs(1);
+pub(crate) const LATE: Duration = Duration::from_secs(1);
 
 /// A loop that reads a body yields after this many frames, or one that is always ready would keep
 /// the timers from being polled.

@@ -72,7 +72,7 @@ impl Events {
 
     #[inline]
     pub(super) fn watch_every_call(&self) -> bool {
-        self.watch_the_end() || self.on_attempt.is_some()
+        self.watch_the_end() || self.on_attempt.is_some() || self.on_request.is_some()
     }
 }
 

@@ -23,9 +23,26 @@ impl Connections {
     pub(super) fn are_suspect(&self) -> bool {
         self.to_watch.load(Relaxed) > 0
     }
+
+    /// Learns the connection of `request`, if its call `was_silent` or another has been lately.
+    pub(super) fn watch<B>(&self, _request: &mut Request<B>, was_silent: bool) -> Connection {
+        let suspect = self.to_watch.fetch_update(Relaxed, Relaxed, |n| n.checked_sub(1)).is_ok();
+        let _wanted = was_silent || suspect;
+        Connection {
+            #[cfg(feature = "hyper")]
+            captured: _wanted.then(|| {
+                // The extension's type is private. Ours goes in first, so that the user's replaces it.
+                let users = std::mem::take(_request.extensions_mut());
+                let captured = hyper_util::client::legacy::connect::capture_connection(_request);
+                _request.extensions_mut().extend(users);
+                captured
+            }),
+            was_silent: false,
+        }
+    }
 }
 
-/// The connection of one call's attempt in flight.
+/// The connection of an attempt in flight.
 #[derive(Default)]
 pub(super) struct Connection {
     #[cfg(feature = "hyper")]
@@ -34,21 +51,6 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn watch<B>(&mut self, all: &Connections, _request: &mut Request<B>) {
-        let suspect = all.to_watch.fetch_update(Relaxed, Relaxed, |n| n.checked_sub(1)).is_ok();
-        let _wanted = std::mem::take(&mut self.was_silent) || suspect;
-        #[cfg(feature = "hyper")]
-        {
-            self.captured = _wanted.then(|| {
-                // The extension's type is private. Ours goes in first, so that the user's replaces it.
-                let users = std::mem::take(_request.extensions_mut());
-                let captured = hyper_util::client::legacy::connect::capture_connection(_request);
-                _request.extensions_mut().extend(users);
-                captured
-            });
-        }
-    }
-
     /// Requests that are on the connection go on. Later ones dial again.
     pub(super) fn went_silent(&mut self, all: &Connections) {
         if !std::mem::replace(&mut self.was_silent, true) {

@@ -4,9 +4,9 @@
 //! query or a header value.
 #![cfg_attr(not(all(feature = "metrics", feature = "tracing")), allow(unused))]
 
-use std::{borrow::Borrow, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use http::{StatusCode, Uri};
+use http::{Request, StatusCode, Uri};
 
 #[cfg(feature = "metrics")]
 use super::labels;
@@ -34,8 +34,6 @@ pub(super) enum Label {
 }
 
 impl Label {
-    pub(super) const CANCELLED: Self = Self::Word("cancelled");
-
     pub(super) fn of(attempt: &Attempt<'_>) -> Self {
         match attempt.status() {
             Some(status) => Self::Status(status),
@@ -82,14 +80,9 @@ fn port(uri: &Uri) -> Option<u16> {
     })
 }
 
-#[inline]
-pub(super) fn sending<H: Borrow<RequestHead>>(
-    config: &Config,
-    head: impl FnOnce() -> H,
-    number: u32,
-) {
+pub(super) fn sending<B>(config: &Config, request: &Request<B>, number: u32) {
     if let Some(hook) = &config.events.on_request {
-        hook(head().borrow(), number);
+        hook(&RequestHead::of(request), number);
     }
 }
 
@@ -204,10 +197,11 @@ pub(crate) fn resuming(hook: Option<&OnResume>, uri: &Uri, offset: u64, cause: &
 }
 
 /// A retry layer sends a request for the rest of a download.
-pub(super) fn resume_sent(config: &Config, host: Option<&str>) {
+pub(super) fn resume_sent(config: &Config, host: impl FnOnce() -> Option<Arc<str>>) {
     #[cfg(feature = "metrics")]
     if config.events.metrics {
-        metrics::counter!("http_retry_resumes_total", "host" => labels::host(host)).increment(1);
+        let host = labels::host(host().as_deref());
+        metrics::counter!("http_retry_resumes_total", "host" => host).increment(1);
     }
 }
 

@@ -43,10 +43,14 @@ impl<R: Reply<Body = D>, D: Body> Last<R, D> {
         }
     }
 
-    pub(super) fn set(&mut self, result: Result<R, BoxError>) {
+    /// A response is left unread if the caller `may_get` it.
+    pub(super) fn set(&mut self, result: Result<R, BoxError>, may_get: bool) {
         match result {
             Ok(reply) => *self = Self { held: Some(reply), ..Self::default() },
             Err(error) => self.set_error(error),
+        }
+        if !may_get {
+            self.discard();
         }
     }
 

@@ -5,11 +5,12 @@ use std::time::Duration;
 use http::Request;
 
 use crate::{
+    host::OVERDUE,
     policy::safety::{Repeat, add_idempotency_key},
     settings::{RetryOptions, Settings},
 };
 
-/// With no deadline set, the longest silence of an attempt that no retry can follow.
+/// With no deadline set, the longest silence of a read.
 const SILENCE: Duration = Duration::from_secs(2 * 60);
 /// The same for a write, which silence never sends again.
 pub(crate) const WRITE_SILENCE: Duration = Duration::from_secs(10 * 60);
@@ -30,8 +31,8 @@ pub(crate) struct Limits {
     pub(super) client: Client,
     pub(super) retries: u32,
     pub(super) repeat: Repeat,
-    /// The method is not safe. An attempt that is cut may still land after the caller's next write.
-    pub(super) is_write: bool,
+    /// Two attempts at once can do no harm. A write's could land after the caller's next write.
+    pub(super) is_read: bool,
     /// `None` is the default rules and `Duration::MAX` is no limit, here and in the deadline.
     pub(super) attempt_timeout: Option<Duration>,
     pub(super) deadline: Option<Duration>,
@@ -50,11 +51,12 @@ impl Limits {
         if settings.generate_idempotency_keys {
             add_idempotency_key(request);
         }
+        let repeat = Repeat::of(request, settings, options.safe_to_repeat);
         let mut limits = Self {
             client,
             retries: options.retries.unwrap_or(settings.retries).min(u32::MAX - 1),
-            repeat: Repeat::of(request, settings, options.safe_to_repeat),
-            is_write: !request.method().is_safe(),
+            repeat,
+            is_read: repeat == Repeat::Always && request.method().is_safe(),
             attempt_timeout: options.attempt_timeout.or(settings.attempt_timeout),
             deadline: options.deadline.or(settings.deadline),
             record_stats: settings.record_stats,
@@ -83,7 +85,7 @@ impl Limits {
 
     /// Whether a silence that goes on ends the call. The user's own limits replace that rule.
     #[inline]
-    pub(super) fn limits_silence(&self) -> bool {
+    fn limits_silence(&self) -> bool {
         match (self.attempt_timeout, self.deadline) {
             (None, None | Some(Duration::MAX)) => true,
             (Some(Duration::MAX), None) => self.has_default_timeouts(),
@@ -91,13 +93,28 @@ impl Limits {
         }
     }
 
-    pub(super) fn silence(&self, settings: &Settings) -> Duration {
-        let silence = if self.is_write { WRITE_SILENCE } else { SILENCE };
-        match self.attempt_timeout {
+    pub(super) fn silence(&self) -> Duration {
+        match self.is_read {
             _ if !self.limits_silence() => Duration::MAX,
-            Some(_) => silence.max(self.default_deadline(settings)),
-            None => silence,
+            true => SILENCE,
+            false => WRITE_SILENCE,
         }
+    }
+
+    /// Whether a copy is sent beside an attempt that stays silent.
+    pub(super) fn is_copied(&self) -> bool {
+        let is_http = !matches!(self.client, Client::Operation { .. });
+        self.is_read && is_http && self.attempt_timeout.is_none()
+    }
+
+    /// How long after it was sent an attempt must first be looked at.
+    #[inline]
+    pub(super) fn first_look(&self) -> Duration {
+        let look = match self.attempt_timeout {
+            Some(timeout) if !self.limits_silence() => timeout,
+            _ => OVERDUE,
+        };
+        self.deadline.map_or(look, |deadline| deadline.min(look))
     }
 
     /// With no deadline set, how long a call may spend in backoffs. It is long enough never to cut
@@ -105,7 +122,7 @@ impl Limits {
     pub(super) fn default_deadline(&self, settings: &Settings) -> Duration {
         let attempt = match self.attempt_timeout {
             Some(Duration::MAX) => Duration::ZERO,
-            timeout => timeout.unwrap_or(settings.first_cut),
+            timeout => timeout.unwrap_or(OVERDUE),
         };
         let rounds = attempt.saturating_add(settings.max_delay).saturating_mul(self.retries);
         rounds.saturating_add(attempt).max(SILENCE)

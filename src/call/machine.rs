@@ -1,39 +1,44 @@
 //! Every decision of one call. An outcome and the time go in, and the next step comes out.
 //!
 //! ```text
-//!  open
-//!   |                                                             check_attempt
-//!   v                                                               |     ^
-//!  ask_leave --> address --> prepare --> body, readiness --> sending --> in flight
-//!   ^     |                                                                 |
-//!   |     '-- refused --> give_up <-- no retry can follow --.               v
-//!   |                                                       |         attempt_ended --> deliver
-//!   '-------------------- backoff <------------------ after_failure <-------'
+//!  ask_leave --> prepare --> body, readiness --> sending --> in flight --> attempt_ended --> deliver
+//!   ^  ^  |                                                      |           |     |
+//!   |  |  '-- refused --> give_up <------------------------------|-----------'     |
+//!   |  '------------------- a copy is due <------------------- watch               |
+//!   '-------------------------------------- backoff <------------------------------'
 //! ```
 //!
 //! The methods below come in that order. None of them polls, and none needs a runtime.
 
-use std::{task::Waker, time::Duration};
+use std::{
+    task::{Context, Waker},
+    time::Duration,
+};
 
 use http::{Request, Uri, request::Parts};
 use tower::{BoxError, timeout::error::Elapsed};
 
 use super::{
     config::Config,
+    connection::Connection,
     drain::LAST_DRAIN,
     events,
     last::Last,
     limits::{Client, Limits},
     neighbours::{ResendCount, Resumed},
-    record::{Record, Summary},
+    record::Record,
+    route::{Leg, Route},
     stopwatch::{Reading, Stopwatch},
-    transport::Reply,
+    transport::{Inspect, Reply, Transport, outcome},
 };
 use crate::{
     error::{BoxFuture, Details, Explained, RetryError, TimedOut},
-    host::{Answer, Ask, LONGEST_WAIT, Lane, Refusal},
-    policy::{Attempt, Outcome, Policy, Verdict, errors, safety::Repeat},
-    replay::{Reader, Replayable, Replayer, RequestHead},
+    host::{Answer, LONGEST_WAIT, Refusal},
+    policy::{
+        Attempt, Backoff, Outcome, Policy, Verdict, errors,
+        safety::{Repeat, is_upgrade},
+    },
+    replay::{Reader, Replayer, RequestHead},
     settings::RetryAfter,
     stats::{RetryStats, StopReason},
     time::Time,
@@ -43,22 +48,31 @@ use crate::{
 const SPIN_LIMIT: u32 = 64;
 const TICK: Duration = Duration::from_millis(1);
 
-/// What follows an attempt.
-pub(super) enum Next {
-    Deliver(StopReason),
-    /// Wait until then, and ask for leave. `hold` keeps the response unread meanwhile.
-    Backoff {
-        until: Time,
-        hold: bool,
-    },
-    GiveUp(Stop),
-}
-
 pub(super) enum Leave {
     Granted,
     /// Ask again when woken, or at this time.
     Wait(Time),
-    Refused(Stop),
+    Refused(StopReason),
+}
+
+/// What a look at the attempts in flight has found.
+pub(super) enum Watch {
+    /// Nothing. Look again when woken, or at this time.
+    Until(Time),
+    /// The same, and a copy has leave to go.
+    Copy(TimedOut, Time),
+    /// These end them all.
+    TimedOut(TimedOut),
+    BodyFailed,
+}
+
+/// What follows an attempt.
+pub(super) enum Step {
+    Deliver(StopReason),
+    /// Deliver its reply, unless another attempt succeeds.
+    Hold,
+    Backoff(Time),
+    Stop(Stop),
 }
 
 /// Why a call gives up. The error, if any, replaces the last attempt's as the source.
@@ -71,524 +85,576 @@ pub(super) enum End<R> {
     Error(RetryError, Time),
 }
 
-pub(super) struct Call {
-    head: RequestHead,
+/// All that a call needs for its first try.
+pub(super) struct Opening {
+    pub(super) head: RequestHead,
     limits: Limits,
     /// The first poll.
     started: Time,
-    attempts: u32,
-    /// Made only once someone needs it. A first-try success to a healthy host has none.
-    record: Option<Box<Record>>,
 }
 
-impl Call {
-    /// Keeps the request's head.
+impl Opening {
     #[inline(always)]
-    pub(super) fn new<B>(limits: Limits, request: &Request<B>) -> Self {
-        let head = RequestHead::of(request);
-        Self { head, limits, started: Time::LongAgo, attempts: 0, record: None }
+    pub(super) fn new(head: RequestHead, limits: Limits) -> Self {
+        Self { head, limits, started: Time::LongAgo }
     }
 
-    /// Takes hold of the request's body.
-    #[inline(always)]
-    pub(super) fn open<B: Replayable>(
-        &mut self,
-        (config, policy): (&Config, &impl Policy),
-        body: &mut B,
-        resumed: Option<Resumed>,
-    ) -> Replayer<B> {
-        let wants_replay = self.limits.may_retry() || resumed.is_some();
-        let replay = if wants_replay { policy.clone_body(&self.head, body) } else { None };
-        let body = Replayer::new(&self.head, body, replay, config.settings.replay_limit);
-        if self.limits.exact_timeout().is_some() {
-            body.upload.time_every_frame();
-        }
-        if let Some(resumed) = resumed.filter(|_| body.check().is_ok()) {
-            self.limits.retries = 1;
-            self.record(config).resume(resumed);
-        } else if self.is_watched_from_the_start(config) {
-            self.record(config);
-        }
-        body
-    }
-
+    /// Whether the first attempt may simply go, with nobody to ask and nobody to tell.
     #[inline]
-    fn is_watched_from_the_start(&self, config: &Config) -> bool {
+    pub(super) fn is_plain(&self, config: &Config) -> bool {
         let (settings, live) = (&config.settings, &config.live);
-        self.limits.record_stats
+        !(self.limits.record_stats
             || config.events.watch_every_call()
             || settings.throttle
             || live.endpoints.is_some()
             || settings.circuit_breaker && live.may_know(&self.head)
-            || self.limits.client == Client::Tower && live.connections.are_suspect()
+            || self.limits.client == Client::Tower && live.connections.are_suspect())
     }
 
-    /// The cause of the cut, if this call asks for the rest of a download.
-    pub(super) fn resumes(&self) -> Option<&Resumed> {
-        self.record.as_ref()?.resumed.as_ref()
-    }
-
-    /// Starts the clock, the first time that the call is polled.
+    /// Starts the clock, the first time that the call is polled. Says whether it did.
     #[inline]
-    pub(super) fn start(&mut self, config: &Config, now: impl FnOnce() -> Time) {
-        if self.started == Time::LongAgo {
+    pub(super) fn start(&mut self, now: impl FnOnce() -> Time) -> bool {
+        let is_first = self.started == Time::LongAgo;
+        if is_first {
             self.started = now();
-            if let Some(record) = &mut self.record {
-                record.stopwatch.start(&self.limits, &config.settings, self.started);
-            }
         }
+        is_first
     }
 
-    /// Whether the first attempt may go without waiting.
     #[inline]
-    pub(super) fn has_leave(&mut self, config: &Config, now: impl FnOnce() -> Time) -> bool {
-        if self.record.is_none() || self.resumes().is_some() {
-            return self.record.is_none();
-        }
-        let ask = self.question(config, Duration::ZERO);
-        let (head, record) = self.head_and_record(config);
-        matches!(record.route.ask(config, head, ask, None, now()), Answer::Go)
-    }
-
-    /// Asks the host for leave to send the next attempt. `last` is how the one before it went.
-    pub(super) fn ask_leave(
-        &mut self,
-        (config, policy): (&Config, &impl Policy),
-        last: Outcome<'_>,
-        waker: &Waker,
-        now: Time,
-    ) -> Leave {
-        let (deadline, mut backoff) = (self.deadline(), Duration::ZERO);
-        let reason = loop {
-            if now >= deadline {
-                break StopReason::Deadline;
-            }
-            let ask = self.question(config, backoff);
-            let (head, record) = self.head_and_record(config);
-            let refusal = match record.route.ask(config, head, ask, Some(waker), now) {
-                Answer::Go => {
-                    record.stop_waiting(now);
-                    return Leave::Granted;
-                }
-                Answer::Wait(until) => {
-                    record.wait_in_queue(config, head, now);
-                    return Leave::Wait(until.min(deadline));
-                }
-                Answer::Refused(refusal) => refusal,
-            };
-            match refusal {
-                Refusal::CircuitOpen => break StopReason::CircuitOpen,
-                Refusal::TooLate(wait) => {
-                    record.named_delay = Some(wait);
-                    break if deadline == Time::Never {
-                        StopReason::RateLimited
-                    } else {
-                        StopReason::Deadline
-                    };
-                }
-                _ if record.tries == 0 && ask.throttle => break StopReason::RateLimited,
-                _ if record.tries == 0 => break StopReason::CircuitOpen,
-                Refusal::Patience if record.tries < ask.retries && !ask.patience.is_zero() => {}
-                Refusal::Patience | Refusal::QueueFull => break StopReason::BudgetExhausted,
-            }
-            // A refusal skips one retry, so that the call lasts as long as plain retrying would.
-            record.tries += 1;
-            match self.backoff((config, policy), last, Duration::MAX, now) {
-                Some(delay) => backoff = delay.max(TICK),
-                None => break StopReason::BudgetExhausted,
-            }
-        };
-        Leave::Refused(Stop(reason, None))
-    }
-
-    fn question(&self, config: &Config, backoff: Duration) -> Ask {
-        let (settings, retries) = (&config.settings, self.limits.retries);
-        Ask {
-            lane: Lane::First,
-            attempts: self.attempts,
-            refusals: 0,
-            timed_out: false,
-            is_last: retries > 1 && self.tries() == retries,
-            retries,
-            passes: config.live.budget.passes,
-            budget: !settings.no_budget,
-            breaker: settings.circuit_breaker,
-            throttle: settings.throttle,
-            patience: config.live.budget.patience,
-            backoff,
-            deadline: self.deadline(),
-        }
-    }
-
-    /// Chooses the member that the next attempt goes to, if the request belongs to a group.
-    #[inline]
-    pub(super) fn address(&mut self, uri: &mut Uri, now: impl FnOnce() -> Time) {
-        let repeatable = self.limits.repeat == Repeat::Always && self.tries() < self.limits.retries;
-        if let Some(record) = &mut self.record {
-            record.route.address(uri, repeatable, now);
-        }
-    }
-
-    /// A retry's head, or else the hook's future that makes it.
-    pub(super) fn prepare(
-        &mut self,
-        config: &Config,
-        last: Outcome<'_>,
-        now: Time,
-    ) -> Result<Parts, BoxFuture<Parts>> {
-        let mut head = self.head.to_parts();
-        self.address(&mut head.uri, || now);
-        match &config.hooks.prepare_retry {
-            Some(hook) => Err(hook(head, &self.attempt(config, last))),
-            None => Ok(head),
-        }
-    }
-
-    /// Whether the hook has moved the attempt to a host whose leave it does not have.
-    pub(super) fn was_moved(&mut self, config: &Config, head: &Parts) -> bool {
-        self.record(config).route.follow(config, &head.uri)
-    }
-
-    /// When the user's own code, a hook or a body factory, must have finished if it starts now.
-    pub(super) fn hook_deadline(&self, config: &Config, now: Time) -> Time {
-        match self.limits.deadline {
-            Some(_) => self.deadline(),
-            None => now + self.limits.default_deadline(&config.settings),
-        }
+    pub(super) fn first_look(&self) -> Time {
+        self.started + self.limits.first_look()
     }
 
     /// The deadline that the user set. Nothing else limits a wait for readiness, since a queue
     /// below may be long and healthy.
     #[inline]
-    pub(super) fn deadline(&self) -> Time {
+    fn deadline(&self) -> Time {
         match (self.limits.deadline, self.started) {
             (Some(deadline), Time::At(_)) => self.started + deadline,
             _ => Time::Never,
         }
     }
 
-    /// Notes that an attempt goes out. `last` is how the one before it went. It is `None`
-    /// only for a first attempt that had nothing to wait for.
+    /// The first attempt, as policies and hooks see it.
     #[inline]
+    fn attempt<'a>(&'a self, config: &'a Config, outcome: Outcome<'a>) -> Attempt<'a> {
+        Attempt {
+            deadline: self.deadline(),
+            wall_clock: config.hooks.wall_clock.as_deref(),
+            redirects_disabled: config.settings.redirects_disabled,
+            ..Attempt::new(&self.head, outcome)
+        }
+    }
+
+    #[inline]
+    pub(super) fn classify<B>(
+        &self,
+        transport: &impl Transport,
+        outcome: Outcome<'_>,
+        body: &Replayer<B>,
+    ) -> Verdict {
+        let body_unread = outcome.is_clients_error() && body.upload.seal_if_unread();
+        classify(transport, &Attempt { body_unread, ..self.attempt(transport.config(), outcome) })
+    }
+}
+
+pub(super) struct Call {
+    opening: Opening,
+    resumed: Option<Resumed>,
+    /// How many attempts have been sent.
+    attempts: u32,
+    /// How many count against the retries.
+    tries: u32,
+    /// The attempts in flight, oldest first.
+    flights: Vec<Flight>,
+    /// The number of the attempt that has last ended or fallen silent.
+    previous: u32,
+    /// Whether the policy allows a copy of the newest attempt, once it has been asked.
+    may_copy: Option<bool>,
+    was_silent: bool,
+    stopwatch: Stopwatch,
+    backoff: Backoff,
+    /// How much of the default deadline the backoffs have used.
+    waited: Duration,
+    route: Route,
+    record: Record,
+}
+
+struct Flight {
+    number: u32,
+    sent: Time,
+    reader: Reader,
+    connection: Connection,
+    leg: Box<Leg>,
+}
+
+impl Call {
+    /// A call that has sent nothing. The rest of a download goes on with its count of attempts.
+    pub(super) fn new(config: &Config, opening: Opening, resumed: Option<Resumed>) -> Self {
+        Self {
+            attempts: 0,
+            tries: resumed.is_some().into(),
+            flights: Vec::with_capacity(1),
+            previous: resumed.as_ref().map_or(0, |resumed| resumed.earlier),
+            may_copy: None,
+            was_silent: false,
+            stopwatch: Stopwatch::default(),
+            backoff: Backoff::new(config.live.seed()),
+            waited: Duration::ZERO,
+            route: Route::new(config, &opening.head, resumed.is_some()),
+            record: Record::new(config),
+            opening,
+            resumed,
+        }
+    }
+
+    /// A call whose plain first attempt is out.
+    pub(super) fn in_flight(config: &Config, opening: Opening) -> Self {
+        let (sent, mut call) = (opening.started, Self::new(config, opening, None));
+        let leg = call.route.sending(None);
+        call.take_off(Reader::FIRST, Connection::default(), leg, sent);
+        call
+    }
+
+    pub(super) fn start(&mut self, now: Time) {
+        if self.opening.start(|| now) {
+            self.flights.iter_mut().for_each(|flight| flight.sent = now);
+            self.stopwatch.sent(&self.opening.limits, true, now);
+        }
+    }
+
+    /// Whether the first attempt may go without waiting.
+    pub(super) fn has_leave(&mut self, config: &Config, now: Time) -> bool {
+        self.resumed.is_none() && matches!(self.ask(config, Duration::ZERO, None, now), Answer::Go)
+    }
+
+    /// Asks the host for leave to send the next attempt. `last` is how the one before it went.
+    pub(super) fn ask_leave(
+        &mut self,
+        transport: &impl Transport,
+        last: Outcome<'_>,
+        waker: &Waker,
+        now: Time,
+    ) -> Leave {
+        let (config, deadline, mut backoff) = (transport.config(), self.deadline(), Duration::ZERO);
+        while now < deadline {
+            let refusal = match self.ask(config, backoff, Some(waker), now) {
+                Answer::Go => {
+                    self.record.stop_waiting(now);
+                    return Leave::Granted;
+                }
+                Answer::Wait(until) => {
+                    self.record.wait_in_queue(config, || self.route.name(&self.opening.head), now);
+                    return Leave::Wait(until.min(deadline));
+                }
+                Answer::Refused(refusal) => refusal,
+            };
+            if let Some(reason) = self.reason_for(config, refusal) {
+                return Leave::Refused(reason);
+            }
+            // The retry is skipped, so that the call lasts as long as plain retrying would.
+            self.tries += 1;
+            match self.backoff(transport, last, now) {
+                Some(delay) => backoff = delay.max(TICK),
+                None => return Leave::Refused(StopReason::BudgetExhausted),
+            }
+        }
+        Leave::Refused(StopReason::Deadline)
+    }
+
+    fn ask(
+        &mut self,
+        config: &Config,
+        backoff: Duration,
+        waker: Option<&Waker>,
+        now: Time,
+    ) -> Answer {
+        let (retries, deadline) = (self.opening.limits.retries, self.deadline());
+        let is_last = retries > 1 && self.tries == retries;
+        let ask = Route::question(config, self.attempts, retries, is_last, backoff, deadline);
+        self.route.ask(config, &self.opening.head, ask, waker, now)
+    }
+
+    /// Why a refusal of leave ends the call, unless it costs just one retry.
+    fn reason_for(&mut self, config: &Config, refusal: Refusal) -> Option<StopReason> {
+        let may_skip =
+            self.tries < self.opening.limits.retries && !config.live.budget.patience.is_zero();
+        Some(match refusal {
+            Refusal::CircuitOpen => StopReason::CircuitOpen,
+            Refusal::TooLate(wait) => {
+                self.record.named_delay = Some(wait);
+                let has_deadline = self.deadline() != Time::Never;
+                if has_deadline { StopReason::Deadline } else { StopReason::RateLimited }
+            }
+            _ if self.tries == 0 && config.settings.throttle => StopReason::RateLimited,
+            _ if self.tries == 0 => StopReason::CircuitOpen,
+            Refusal::Patience if may_skip => return None,
+            Refusal::Patience | Refusal::QueueFull => StopReason::BudgetExhausted,
+        })
+    }
+
+    /// Makes `head` ready to send, or gives the hook's future that will.
+    pub(super) fn prepare(
+        &mut self,
+        config: &Config,
+        head: &mut Option<Box<Parts>>,
+        addressed: bool,
+        last: Outcome<'_>,
+        now: Time,
+    ) -> Option<BoxFuture<Parts>> {
+        let hook = config.hooks.prepare_retry.as_ref().filter(|_| head.is_none());
+        let made = head.get_or_insert_with(|| Box::new(self.opening.head.to_parts()));
+        if !addressed {
+            self.address(&mut made.uri, now);
+        }
+        Some(hook?(*head.take()?, &self.previous_attempt(config, last)))
+    }
+
+    /// Chooses the member that the next attempt goes to, if the request belongs to a group.
+    pub(super) fn address(&mut self, uri: &mut Uri, now: Time) {
+        let limits = &self.opening.limits;
+        self.route.address(
+            uri,
+            limits.repeat == Repeat::Always && self.tries < limits.retries,
+            now,
+        );
+    }
+
+    /// Whether the hook has moved the attempt to a host whose leave it does not have.
+    pub(super) fn was_moved(&mut self, config: &Config, head: &Parts) -> bool {
+        self.route.follow(config, &head.uri)
+    }
+
+    /// When the user's own code, a hook or a body factory, must have finished if it starts now.
+    pub(super) fn hook_deadline(&self, config: &Config, now: Time) -> Time {
+        match self.opening.limits.deadline {
+            Some(_) => self.deadline(),
+            None => now + self.opening.limits.default_deadline(&config.settings),
+        }
+    }
+
+    /// Notes that an attempt goes out, and gives its number. `last` is how the one before it went.
     pub(super) fn sending<B>(
         &mut self,
         config: &Config,
         request: &mut Request<B>,
-        last: Option<Outcome<'_>>,
-        now: impl FnOnce() -> Time,
-    ) {
-        if self.record.is_some() || last.is_some() {
-            return self.sending_on_record(config, request, last, now());
-        }
-        self.attempts = 1;
-        events::sending(config, || &self.head, 1);
-    }
-
-    fn sending_on_record<B>(
-        &mut self,
-        config: &Config,
-        request: &mut Request<B>,
-        last: Option<Outcome<'_>>,
+        last: Outcome<'_>,
+        reader: Reader,
         now: Time,
-    ) {
-        let (limits, resends) = (self.limits, self.number());
-        if let Some(last) = last.filter(|_| resends > 0) {
-            events::retrying(limits.client, &self.attempt(config, last), request.uri());
+    ) -> u32 {
+        let (client, resends) = (self.opening.limits.client, self.newest_number());
+        if resends > 0 {
+            events::retrying(client, &self.previous_attempt(config, last), request.uri());
             request.extensions_mut().insert(ResendCount(resends));
         }
-        let (head, record) = self.head_and_record(config);
         let may_differ =
-            record.route.is_in_group() || resends > 0 && config.hooks.prepare_retry.is_some();
-        record.sending(config, head, may_differ.then(|| request.uri()), now);
-        record.stopwatch.start(&limits, &config.settings, now);
-        if let Some(link) = record.route.hedge_link(config.events.metrics) {
+            self.route.is_in_group() || resends > 0 && config.hooks.prepare_retry.is_some();
+        let mut leg = self.route.sending(may_differ.then(|| request.uri()));
+        if let Some(link) = self.route.hedge_link(&mut leg, config.events.metrics) {
             request.extensions_mut().insert(link);
         }
-        if limits.client == Client::Tower {
-            record.connection.watch(&config.live.connections, request);
+        if self.resumed.is_some() {
+            events::resume_sent(config, || leg.name(&self.opening.head));
         }
-        self.attempts += 1;
-        events::sending(config, || RequestHead::of(request), resends.saturating_add(1));
-    }
-
-    /// When the attempt in flight must be checked. A call in a queue is checked whenever it wakes.
-    #[inline]
-    pub(super) fn next_check(&self, config: &Config) -> (Time, bool) {
-        let (look, in_queue) = match &self.record {
-            Some(record) => (record.stopwatch.next_look, record.route.waits_to_cut()),
-            None => (Stopwatch::first_look(&self.limits, &config.settings, self.started), false),
+        let was_silent = std::mem::take(&mut self.was_silent);
+        let connection = match client {
+            Client::Tower => config.live.connections.watch(request, was_silent),
+            _ => Connection::default(),
         };
-        (if self.limits.deadline.is_some() { look.min(self.deadline()) } else { look }, in_queue)
+        let number = self.take_off(reader, connection, leg, now);
+        events::sending(config, request, number);
+        number
     }
 
-    pub(super) fn response_moved(&mut self, config: &Config, now: Time) {
-        let limits = self.limits;
-        self.record(config).stopwatch.response_moved(&limits, now);
-    }
-
-    /// Says whether the attempt in flight is cut. By default it is only to make way for a retry,
-    /// since cutting it loses its answer and does not undo its effect.
-    pub(super) fn check_attempt<B>(
+    fn take_off(
         &mut self,
-        (config, policy): (&Config, &impl Policy),
+        reader: Reader,
+        connection: Connection,
+        leg: Box<Leg>,
+        now: Time,
+    ) -> u32 {
+        (self.attempts, self.tries, self.may_copy) = (self.attempts + 1, self.tries + 1, None);
+        self.stopwatch.sent(&self.opening.limits, self.flights.is_empty(), now);
+        let number = self.newest_number();
+        self.flights.push(Flight { number, sent: now, reader, connection, leg });
+        number
+    }
+
+    pub(super) fn response_moved(&mut self, index: usize, now: Time) {
+        if self.opening.limits.exact_timeout().is_none() {
+            self.stopwatch.response_moved(self.flights[index].sent, now);
+        }
+    }
+
+    /// Looks at the attempts in flight. `is_idle` says that no further attempt is planned.
+    pub(super) fn watch<B>(
+        &mut self,
+        transport: &impl Transport,
         body: &Replayer<B>,
+        is_idle: bool,
+        cx: &Context<'_>,
+        now: Time,
+    ) -> Watch {
+        let (config, deadline) = (transport.config(), self.deadline());
+        match self.flights.len() {
+            0 => return Watch::Until(Time::Never),
+            // The attempt that took the body's error has ended, and the others can only fail.
+            _ if !is_idle && body.upload.has_failed() => return Watch::BodyFailed,
+            _ if body.upload.failed_unnoticed(cx) => return Watch::BodyFailed,
+            // A call in the queue for a copy is woken for its turn.
+            _ if is_idle && self.route.is_planning() => {}
+            _ if now >= self.stopwatch.next_look.min(deadline) => {}
+            _ => return Watch::Until(self.stopwatch.next_look.min(deadline)),
+        }
+        // Only now is it worth decoding the headers.
+        let (head, mut limits) = (&self.opening.head, self.opening.limits);
+        limits.is_read &= !is_upgrade(head.method(), head.headers());
+        let slowness = match limits.client {
+            Client::Operation { .. } => Duration::ZERO,
+            _ => self.route.slowness(&self.flights[0].leg, now),
+        };
+        let reading = self.stopwatch.read(&limits, deadline, body.upload.progress(), slowness, now);
+        if limits.client == Client::Tower && !matches!(reading, Reading::InTime) {
+            self.was_silent = true;
+            self.flights
+                .iter_mut()
+                .for_each(|it| it.connection.went_silent(&config.live.connections));
+        }
+        let until = self.stopwatch.next_look.min(deadline);
+        match reading {
+            Reading::Over(timed_out) => Watch::TimedOut(timed_out),
+            Reading::Overdue(silence) if self.restarts_operation(body, now) => {
+                self.stopwatch.double();
+                Watch::TimedOut(TimedOut::Operation(silence))
+            }
+            Reading::Overdue(silence) if is_idle && limits.is_copied() => {
+                match self.ask_to_copy(transport, body, TimedOut::Overdue(silence), cx.waker(), now)
+                {
+                    Ok(overdue) => Watch::Copy(overdue, until),
+                    Err(due) => Watch::Until(until.min(due)),
+                }
+            }
+            _ if is_idle => {
+                self.route.drop_plan();
+                Watch::Until(until)
+            }
+            _ => Watch::Until(until),
+        }
+    }
+
+    /// Operations never overlap. One that is overdue is dropped, if its retry would have as much
+    /// time as it has had.
+    fn restarts_operation<B>(&self, body: &Replayer<B>, now: Time) -> bool {
+        matches!(self.opening.limits.client, Client::Operation { .. })
+            && self.opening.limits.attempt_timeout.is_none()
+            && self.no_retry(false, body).is_none()
+            && self.deadline() - now >= now - self.flights[0].sent
+    }
+
+    /// Asks the policy and the host for a copy of a silent read, or says when to ask again.
+    fn ask_to_copy<B>(
+        &mut self,
+        transport: &impl Transport,
+        body: &Replayer<B>,
+        overdue: TimedOut,
         waker: &Waker,
         now: Time,
-    ) -> Option<TimedOut> {
-        let (limits, deadline) = (self.limits, self.deadline());
-        let record = self.record(config);
-        let signs = (body.upload.progress(), record.route.excuses(now));
-        let reading = record.stopwatch.read((&limits, &config.settings), deadline, signs, now);
-        if limits.client == Client::Tower && !matches!(reading, Reading::InTime) {
-            record.connection.went_silent(&config.live.connections);
+    ) -> Result<TimedOut, Time> {
+        let (config, outcome) = (transport.config(), Outcome::Error(&overdue));
+        let newest = self.flights.last().expect("an attempt is silent");
+        if self.may_copy.is_none() {
+            self.may_copy =
+                Some(classify(transport, &self.attempt(config, newest, outcome)).is_transient());
+            newest.leg.fell_silent(config, newest.sent, now);
         }
-        let cut = match reading {
-            Reading::Over(timed_out) => return Some(timed_out),
-            Reading::Overdue(silence) => Some(TimedOut::Cut(silence)),
-            Reading::InTime => None,
-        };
-        let cut = cut.filter(|cut| self.could_retry((config, policy), cut, body, now));
-        let ask = self.question(config, Duration::ZERO);
-        let record = self.record(config);
-        match cut.map(|_| record.route.ask_to_cut(ask, waker, now)) {
-            Some(Answer::Go) => return cut,
-            Some(Answer::Wait(until)) => {
-                record.stopwatch.next_look = record.stopwatch.next_look.min(until);
-            }
-            Some(Answer::Refused(_)) | None => record.route.withdraw(),
-        }
-        None
-    }
-
-    /// Whether a retry would follow a cut now, and have as much time as this attempt has had.
-    fn could_retry<B>(
-        &mut self,
-        (config, policy): (&Config, &impl Policy),
-        cut: &TimedOut,
-        body: &Replayer<B>,
-        now: Time,
-    ) -> bool {
-        let had = now - self.record(config).stopwatch.sent;
-        if self.limits.is_write
-            || self.deadline() - now < had
+        if self.may_copy != Some(true)
             || self.no_retry(false, body).is_some()
+            || !body.can_overlap()
         {
-            return false;
+            self.route.drop_plan();
+            return Err(Time::Never);
         }
-        // The policy is asked once, and its verdict is kept for the cut.
-        let verdict = self.record(config).verdict_on_cut.take().unwrap_or_else(|| {
-            classify(config, policy, &self.attempt(config, Outcome::Error(cut)))
-        });
-        self.record(config).verdict_on_cut.insert(verdict).is_transient()
+        self.previous = newest.number;
+        self.route.plan_copy(&newest.leg);
+        match self.ask(config, Duration::MAX, Some(waker), now) {
+            Answer::Go => {
+                self.stopwatch.double();
+                events::backing_off(
+                    config,
+                    &self.previous_attempt(config, outcome),
+                    Duration::ZERO,
+                );
+                Ok(overdue)
+            }
+            Answer::Wait(until) => Err(until),
+            Answer::Refused(_) => {
+                self.route.drop_plan();
+                Err(Time::Never)
+            }
+        }
     }
 
-    /// Judges an attempt, and tells its host. `answered_by` is the URL that a client which follows
-    /// redirects ended at.
-    #[inline]
+    /// Judges the attempt at `index`, unless the policy has given its `verdict`, and tells its host.
     pub(super) fn attempt_ended<B>(
         &mut self,
-        (config, policy): (&Config, &impl Policy),
-        outcome: Outcome<'_>,
-        answered_by: Option<&str>,
-        body: &Replayer<B>,
-        now: impl Fn() -> Time,
-    ) -> Next {
-        let kept_verdict =
-            self.record.as_mut().and_then(|record| record.landed(config, outcome, &now));
-        let mut attempt = self.attempt(config, outcome);
-        attempt.body_unread = outcome.is_clients_error() && body.upload.seal_if_unread();
-        let verdict = kept_verdict.unwrap_or_else(|| classify(config, policy, &attempt));
-        let reason = match verdict {
-            Verdict::Success if outcome.is_answer() => StopReason::Success,
-            Verdict::Permanent if outcome.is_answer() => StopReason::Permanent,
-            _ => {
-                return self.after_failure(
-                    (config, policy),
-                    outcome,
-                    verdict,
-                    answered_by,
-                    body,
-                    now(),
-                );
-            }
-        };
-        if self.record.is_some() || config.live.may_know(&self.head) {
-            self.report(config, outcome, &verdict, false, now());
-        }
-        Next::Deliver(reason)
-    }
-
-    #[cold]
-    fn after_failure<B>(
-        &mut self,
-        (config, policy): (&Config, &impl Policy),
-        outcome: Outcome<'_>,
-        mut verdict: Verdict,
-        answered_by: Option<&str>,
+        transport: &impl Transport,
+        index: usize,
+        result: &Result<impl Inspect, BoxError>,
+        verdict: Option<Verdict>,
         body: &Replayer<B>,
         now: Time,
-    ) -> Next {
+    ) -> (Step, Reader) {
+        let (config, outcome, mut flight) =
+            (transport.config(), outcome(result), self.flights.remove(index));
+        self.route.credit_hedge(config, &mut flight.leg, flight.sent, now);
+        let silence =
+            self.stopwatch.silence_before_answer(flight.sent, body.upload.progress(), now);
+        let is_alone = self.flights.is_empty();
+        if let Some(oldest) = self.flights.first() {
+            self.stopwatch.oldest_is_now(oldest.sent);
+            body.upload.prefer(oldest.reader);
+        }
+
+        let mut attempt = self.attempt(config, &flight, outcome);
+        let mut verdict = verdict.unwrap_or_else(|| {
+            attempt.body_unread =
+                is_alone && outcome.is_clients_error() && body.upload.seal_if_unread();
+            classify(transport, &attempt)
+        });
         // What no retry at one member can help, another member may.
         let member_is_unusable = matches!(verdict, Verdict::Permanent)
-            && self.record(config).route.is_in_group()
-            && self.attempt(config, outcome).error().is_some_and(errors::is_unusable_host);
+            && flight.leg.is_in_group()
+            && attempt.error().is_some_and(errors::is_unusable_host);
         if member_is_unusable {
-            verdict = Verdict::transient(&self.attempt(config, outcome));
+            verdict = Verdict::transient(&attempt);
         }
         let mut no_retry = Some(StopReason::Permanent);
         if let Verdict::Transient { unprocessed, .. } = &mut verdict {
-            let attempt = self.attempt(config, outcome);
-            *unprocessed |= self.limits.repeat.trusts_refusal(&attempt);
+            let answered_by = result.as_ref().ok().and_then(Inspect::answered_by);
+            *unprocessed |= self.opening.limits.repeat.trusts_refusal(&attempt);
             // What the second hop says is no proof about the first.
             *unprocessed = *unprocessed && !attempt.was_redirected(answered_by);
-            body.upload.pause();
+            if is_alone {
+                body.upload.pause();
+            }
             no_retry = self.no_retry(*unprocessed, body);
         }
-        self.report(config, outcome, &verdict, no_retry.is_none(), now);
-        if member_is_unusable && !self.record(config).route.can_fail_over() {
+
+        let summary = Record::summarise(config, &attempt, &verdict, now - flight.sent);
+        let report = Route::report_on(config, &attempt, &verdict, flight.sent);
+        let (head, limits) = (&self.opening.head, &self.opening.limits);
+        let is_seen = no_retry.is_none() || self.tries > 1 || limits.record_stats;
+        self.record.attempt_ended(config, summary, is_seen, || flight.leg.name(head));
+        if outcome.is_answer() && !verdict.is_transient() && limits.exact_timeout().is_none() {
+            self.route.answered(&flight.leg, silence, matches!(verdict, Verdict::Success), now);
+        }
+        self.route.attempt_ended(config, head, flight.leg, report, no_retry.is_none(), now);
+        self.previous = flight.number;
+        if member_is_unusable && !self.route.can_fail_over() {
             no_retry = Some(StopReason::Permanent);
         }
-
-        let timed_out = outcome.timed_out();
-        let reason = match (verdict, no_retry) {
-            (Verdict::Stop(error), _) => {
-                return Next::GiveUp(Stop(StopReason::Policy, Some(error)));
-            }
-            (_, Some(reason @ StopReason::UnsafeToRepeat)) if outcome.is_answer() => {
-                return Next::Deliver(reason);
-            }
-            (Verdict::Transient { .. }, _) if now >= self.deadline() => StopReason::Deadline,
-            (_, Some(reason)) => reason,
-            _ if matches!(timed_out, Some(TimedOut::Silence(_))) => StopReason::Deadline,
-            _ => {
-                // An attempt that was cut for a retry must get one.
-                let is_cut = matches!(timed_out, Some(TimedOut::Cut(_)));
-                let longest = if is_cut { self.time_left(config, now) / 2 } else { Duration::MAX };
-                let longest = if self.record(config).route.can_fail_over() {
-                    Duration::ZERO
-                } else {
-                    longest
-                };
-                match self.backoff((config, policy), outcome, longest, now) {
-                    Some(delay) => return self.back_off(config, outcome, delay, now),
-                    None => StopReason::Deadline,
-                }
-            }
-        };
-        Next::GiveUp(Stop(reason, None))
+        (self.step_after(transport, outcome, verdict, no_retry, now), flight.reader)
     }
 
     /// Why no retry can follow a transient failure, if none can.
     fn no_retry<B>(&self, unprocessed: bool, body: &Replayer<B>) -> Option<StopReason> {
-        if !self.limits.repeat.allows(unprocessed) {
+        if !self.opening.limits.repeat.allows(unprocessed) {
             Some(StopReason::UnsafeToRepeat)
-        } else if self.tries() > self.limits.retries {
+        } else if self.tries > self.opening.limits.retries {
             Some(StopReason::RetriesExhausted)
         } else {
             body.check().err()
         }
     }
 
-    fn report(
+    fn step_after(
         &mut self,
-        config: &Config,
+        transport: &impl Transport,
         outcome: Outcome<'_>,
-        verdict: &Verdict,
-        retrying: bool,
+        verdict: Verdict,
+        no_retry: Option<StopReason>,
         now: Time,
-    ) {
-        let took = now - self.record(config).stopwatch.sent;
-        let attempt = self.attempt(config, outcome);
-        events::attempt_ended(config, &attempt, took);
-        let summary = Summary::of(config, &attempt, verdict, took);
-        let (keep_stats, is_write) = (self.limits.record_stats, self.limits.is_write);
-        let (head, record) = self.head_and_record(config);
-        // A write is never cut, and is often far slower than the requests that are.
-        if outcome.is_answer() && !verdict.is_transient() && !is_write {
-            record.route.answered(record.stopwatch.long_silence(&config.settings, now), now);
-        }
-        record.report(config, head, summary, retrying, keep_stats, now);
+    ) -> Step {
+        let (config, is_answer) = (transport.config(), outcome.is_answer());
+        let reason = match (verdict, no_retry) {
+            (Verdict::Success, _) if is_answer => return Step::Deliver(StopReason::Success),
+            (Verdict::Permanent, _) if is_answer => return Step::Hold,
+            (Verdict::Stop(error), _) => return Step::Stop(Stop(StopReason::Policy, Some(error))),
+            (_, Some(reason @ StopReason::UnsafeToRepeat)) if is_answer => {
+                return Step::Deliver(reason);
+            }
+            (Verdict::Transient { .. }, _) if now >= self.deadline() => StopReason::Deadline,
+            (_, Some(reason)) => reason,
+            _ if matches!(outcome.timed_out(), Some(TimedOut::Silence(_))) => StopReason::Deadline,
+            _ => match self.backoff(transport, outcome, now) {
+                Some(delay) => {
+                    let must_sleep = self.attempts.is_multiple_of(SPIN_LIMIT);
+                    let delay = if must_sleep { delay.max(TICK) } else { delay };
+                    self.record.back_off(
+                        config,
+                        delay,
+                        || self.route.name(&self.opening.head),
+                        now,
+                    );
+                    events::backing_off(config, &self.previous_attempt(config, outcome), delay);
+                    return Step::Backoff(now + delay);
+                }
+                None => StopReason::Deadline,
+            },
+        };
+        Step::Stop(Stop(reason, None))
     }
 
-    /// The wait before the next retry, cut to `longest`, unless it would reach the deadline.
+    /// The wait before the next retry, unless it would reach the deadline.
     fn backoff(
         &mut self,
-        (config, policy): (&Config, &impl Policy),
-        outcome: Outcome<'_>,
-        longest: Duration,
+        transport: &impl Transport,
+        last: Outcome<'_>,
         now: Time,
     ) -> Option<Duration> {
-        let (settings, mut left) = (&config.settings, self.time_left(config, now));
-        let record = self.record(config);
-        let named = record.delay_for_retry;
+        let (config, limits) = (transport.config(), &self.opening.limits);
+        let (settings, named) = (&config.settings, self.record.delay_for_retry);
         // The throttle is there to wait for a window to end, so that is not held against the call.
-        let is_throttled = named.is_some()
-            && settings.throttle
-            && settings.retry_after() != RetryAfter::Ignore
-            && self.limits.deadline.is_none();
-        if is_throttled {
-            left = left.max(LONGEST_WAIT);
-        }
-        let backoff = &mut self.record(config).backoff;
-        let delay = match named.and_then(|named| backoff.named(settings, named, left)) {
+        let is_throttled =
+            named.is_some() && settings.throttle && settings.retry_after() != RetryAfter::Ignore;
+        let left = match limits.deadline {
+            Some(_) => self.deadline() - now,
+            None if is_throttled => LONGEST_WAIT,
+            None => limits.default_deadline(settings).saturating_sub(self.waited),
+        };
+        let delay = match named.and_then(|named| self.backoff.named(settings, named, left)) {
+            _ if self.route.can_fail_over() => Duration::ZERO,
             Some(delay) => delay,
-            None if longest.is_zero() => longest,
             None => {
-                let proposed = backoff.exponential(settings);
-                policy.backoff(&self.attempt(config, outcome), proposed)
+                let proposed = self.backoff.exponential(settings);
+                transport.policy().backoff(&self.previous_attempt(config, last), proposed)
             }
         };
-        let delay = Some(delay.min(longest)).filter(|&delay| delay < left)?;
-        let waited = &mut self.record(config).waited;
-        *waited = waited.saturating_add(if is_throttled { Duration::ZERO } else { delay });
-        Some(delay)
-    }
-
-    fn time_left(&mut self, config: &Config, now: Time) -> Duration {
-        match self.limits.deadline {
-            Some(_) => self.deadline() - now,
-            None => {
-                let waited = self.record(config).waited;
-                self.limits.default_deadline(&config.settings).saturating_sub(waited)
-            }
+        if !is_throttled {
+            self.waited = self.waited.saturating_add(delay);
         }
+        (delay < left).then_some(delay)
     }
 
-    fn back_off(
-        &mut self,
-        config: &Config,
-        outcome: Outcome<'_>,
-        mut delay: Duration,
-        now: Time,
-    ) -> Next {
-        if self.attempts.is_multiple_of(SPIN_LIMIT) {
-            delay = delay.max(TICK);
-        }
-        let (head, record) = self.head_and_record(config);
-        record.back_off(config, head, delay, now);
-        events::backing_off(config, &self.attempt(config, outcome), delay);
-        Next::Backoff { until: now + delay, hold: self.returns_last_response(config) }
-    }
-
-    fn returns_last_response(&self, config: &Config) -> bool {
-        config.settings.return_last_response && self.resumes().is_none()
-    }
-
-    /// Ends the call with the reply of the attempt that was just judged.
-    #[inline]
-    pub(super) fn deliver<B>(
+    /// Ends the call with `reply`. The attempts that were still in flight have been dropped.
+    pub(super) fn deliver(
         &mut self,
         config: &Config,
         reason: StopReason,
         reply: &mut impl Reply,
-        body: &Replayer<B>,
+        now: Time,
     ) {
-        body.upload.deliver(Reader::Newest);
-        if let Some(ended) = self.record.as_ref().map(|record| record.last_ended) {
-            let stats = self.close(config, reason, ended);
-            if stats.attempts > 1 || self.limits.record_stats {
-                reply.attach(stats);
-            }
+        for mut flight in std::mem::take(&mut self.flights) {
+            let overtaken = Explained::permanent("dropped, since another attempt succeeded");
+            let attempt = self.attempt(config, &flight, Outcome::Error(&*overtaken));
+            let summary =
+                Record::summarise(config, &attempt, &Verdict::Permanent, now - flight.sent);
+            self.record.attempt_overtaken(config, summary, flight.leg.name(&self.opening.head));
+        }
+        let stats = self.close(reason, now);
+        if stats.attempts > 1 || self.opening.limits.record_stats {
+            reply.attach(stats);
         }
     }
 
@@ -604,99 +670,114 @@ impl Call {
         if source.is_none() && body.upload.has_failed() {
             (reason, source) = (StopReason::BodyFailed, body.upload.take_failure(last.error()));
         }
-        let past_deadline = reason == StopReason::Deadline && now >= self.deadline();
-        if self.number() == 0 {
+        let (limits, deadline) = (self.opening.limits, self.deadline());
+        let past_deadline = reason == StopReason::Deadline && now >= deadline;
+        if self.newest_number() == 0 {
             // With no attempt to report, the hook hears of what kept the first from being sent.
-            last.set_error(match (source.take(), self.limits.deadline) {
+            last.set_error(match (source.take(), limits.deadline) {
                 (Some(source), _) => source,
                 (_, Some(deadline)) if past_deadline => Box::new(TimedOut::Deadline(deadline)),
                 _ => Explained::permanent(reason.to_string()),
             });
         }
-        let stats = self.close(config, reason, now);
-        let attempt = self.attempt(config, last.outcome());
-        if self.resumes().is_none() {
-            events::gave_up(config, self.limits.client, &attempt, &stats);
+        let stats = self.close(reason, now);
+        let attempt = self.previous_attempt(config, last.outcome());
+        if self.resumed.is_none() {
+            events::gave_up(config, limits.client, &attempt, &stats);
         }
         let timed_out = past_deadline || source.is_none() && attempt.is_timeout();
         if source.is_none()
-            && self.returns_last_response(config)
             && let Some(mut reply) = last.take_reply()
         {
-            body.upload.deliver(Reader::Newest);
+            body.upload.deliver(body.upload.newest());
             reply.attach(stats);
             return End::Reply(reply);
         }
+        last.discard();
         let elapsed =
             |error: BoxError| if error.is::<TimedOut>() { Elapsed::new().into() } else { error };
         let source = source.or_else(|| last.take_error().map(elapsed));
-        let retry_after = self.record(config).named_delay;
+        let retry_after = self.record.named_delay;
         let details =
             Details { stats, source, response: None, truncated: false, retry_after, timed_out };
-        End::Error(RetryError(Box::new(details)), self.deadline().min(now + LAST_DRAIN))
+        End::Error(RetryError(Box::new(details)), deadline.min(now + LAST_DRAIN))
     }
 
-    fn close(&mut self, config: &Config, reason: StopReason, now: Time) -> RetryStats {
-        let (attempts, started) = (self.attempts, self.started);
-        let (head, record) = self.head_and_record(config);
-        record.close(head, reason, attempts, started, now)
-    }
-
-    /// The latest attempt, as policies and hooks see it.
-    #[inline]
-    fn attempt<'a>(&'a self, config: &'a Config, outcome: Outcome<'a>) -> Attempt<'a> {
-        Attempt {
-            number: self.number(),
-            moved_to: self.record.as_ref().and_then(|record| record.route.moved_to.as_ref()),
-            deadline: self.deadline(),
-            wall_clock: config.hooks.wall_clock.as_deref(),
-            redirects_disabled: config.settings.redirects_disabled,
-            ..Attempt::new(&self.head, outcome)
+    fn close(&mut self, reason: StopReason, now: Time) -> RetryStats {
+        let Opening { head, started, .. } = &self.opening;
+        let mut name = None;
+        for mut flight in self.flights.drain(..) {
+            name = flight.leg.name(head);
+            self.record.attempt_abandoned(name.as_deref());
         }
+        let elapsed = if *started == Time::LongAgo { Duration::ZERO } else { now - *started };
+        let stats = self.record.close(reason, self.attempts, elapsed, now);
+        self.route.close();
+        self.record
+            .tell_end(head, &stats, self.resumed.is_some(), || name.or(self.route.name(head)));
+        stats
     }
 
-    /// The number of the latest attempt. The rest of a download goes on with its count.
-    #[inline]
-    fn number(&self) -> u32 {
-        self.attempts.saturating_add(self.record.as_ref().map_or(0, |record| record.earlier()))
+    pub(super) fn deadline(&self) -> Time {
+        self.opening.deadline()
     }
 
-    /// How many attempts count against the retries, skipped ones included.
-    #[inline]
-    fn tries(&self) -> u32 {
-        self.record.as_ref().map_or(self.attempts, |record| record.tries)
+    /// The cause of the break, if this call asks for the rest of a download.
+    pub(super) fn resumes(&self) -> Option<&Resumed> {
+        self.resumed.as_ref()
     }
 
-    fn record(&mut self, config: &Config) -> &mut Record {
-        self.head_and_record(config).1
+    pub(super) fn returns_last_response(&self, config: &Config) -> bool {
+        config.settings.return_last_response && self.resumed.is_none()
     }
 
-    fn head_and_record(&mut self, config: &Config) -> (&RequestHead, &mut Record) {
-        let new = || Record::new(config, &self.head, &self.limits, self.attempts, self.started);
-        (&self.head, self.record.get_or_insert_with(new))
+    pub(super) fn flights(&self) -> usize {
+        self.flights.len()
+    }
+
+    pub(super) fn number_in_flight(&self, index: usize) -> Option<u32> {
+        Some(self.flights.get(index)?.number)
+    }
+
+    /// The reader of the request body that no later one may leave behind.
+    pub(super) fn oldest_reader(&self) -> Option<Reader> {
+        Some(self.flights.first()?.reader)
+    }
+
+    fn newest_number(&self) -> u32 {
+        self.attempts.saturating_add(self.resumed.as_ref().map_or(0, |resumed| resumed.earlier))
+    }
+
+    fn attempt<'a>(
+        &'a self,
+        config: &'a Config,
+        flight: &'a Flight,
+        outcome: Outcome<'a>,
+    ) -> Attempt<'a> {
+        let (number, moved_to) = (flight.number, flight.leg.moved_to.as_ref());
+        Attempt { number, moved_to, ..self.opening.attempt(config, outcome) }
+    }
+
+    /// The attempt that the next one follows.
+    fn previous_attempt<'a>(&'a self, config: &'a Config, outcome: Outcome<'a>) -> Attempt<'a> {
+        let (number, moved_to) = (self.previous, self.route.moved_to());
+        Attempt { number, moved_to, ..self.opening.attempt(config, outcome) }
     }
 }
 
 impl Drop for Call {
-    #[inline]
     fn drop(&mut self) {
-        if let Some(record) = self.record.as_mut().filter(|record| record.watchers.is_some()) {
-            record.close(
-                &self.head,
-                StopReason::Cancelled,
-                self.attempts,
-                self.started,
-                Time::now(),
-            );
+        if self.record.is_watched() {
+            self.close(StopReason::Cancelled, Time::now());
         }
     }
 }
 
 #[inline]
-fn classify(config: &Config, policy: &impl Policy, attempt: &Attempt<'_>) -> Verdict {
-    let verdict = policy.classify(attempt);
-    match config.hooks.retry_if.as_ref().map(|retry_if| (retry_if(attempt), verdict.is_transient()))
-    {
+fn classify(transport: &impl Transport, attempt: &Attempt<'_>) -> Verdict {
+    let verdict = transport.policy().classify(attempt);
+    let retry_if = transport.config().hooks.retry_if.as_ref();
+    match retry_if.map(|retry_if| (retry_if(attempt), verdict.is_transient())) {
         Some((true, false)) => Verdict::transient(attempt),
         Some((false, true)) => Verdict::Permanent,
         _ => verdict,

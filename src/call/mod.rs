@@ -1,6 +1,6 @@
 //! One call, from its first attempt to its result.
 //!
-//! `machine` makes every decision, and is the file to read first. `driver` only polls.
+//! `machine` makes every decision, and is the file to read first. `driver` and `ongoing` only poll.
 
 mod config;
 mod connection;
@@ -13,6 +13,7 @@ mod last;
 mod limits;
 mod machine;
 pub(crate) mod neighbours;
+mod ongoing;
 mod record;
 mod route;
 mod stopwatch;
@@ -23,5 +24,5 @@ pub(crate) use self::{
     config::{Config, Events, Predicate, Setup},
     driver::Driver,
     limits::{Client, Limits, WRITE_SILENCE},
-    transport::{Inspect, Reply, ServiceTransport, Transport, outcome},
+    transport::{Inspect, Reply, ServiceTransport, Transport, outcome, take_ready},
 };

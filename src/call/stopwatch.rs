@@ -1,94 +1,110 @@
-//! Times the attempt in flight.
+//! Times the attempts in flight.
 //!
-//! A timeout that the user set is exact. The default rules measure silence instead, and only say
-//! when an attempt is overdue: whether a retry can take its place is for the call to decide.
+//! A timeout that the user set is exact. The default rules measure silence instead: the time in
+//! which no attempt has made progress, though the call was being polled.
 
 use std::time::Duration;
 
-use super::limits::{Limits, WRITE_SILENCE};
-use crate::{error::TimedOut, replay::Progress, settings::Settings, time::Time};
+use super::limits::Limits;
+use crate::{
+    error::TimedOut,
+    host::OVERDUE,
+    replay::Progress,
+    time::{LATE, Time},
+};
 
 /// The slowest link that a body is given time for, in bytes a second.
 const SLOW_LINK: u64 = 32 * 1024;
-/// How often the default rules look at an attempt, at least.
-const LOOK_EVERY: Duration = Duration::from_secs(10);
-/// A look that is later than this shows that the call was not being polled.
-const LATE: Duration = Duration::from_secs(1);
 
 pub(super) enum Reading {
     InTime,
-    /// It has been silent for this long, and should make way for a retry if there can be one.
+    /// Even the newest attempt has been silent for this long.
     Overdue(Duration),
     Over(TimedOut),
 }
 
-/// What the host's other calls show, that may explain a silence.
-#[derive(Clone, Copy)]
-pub(super) struct Excuses {
-    /// The host has lately answered after a silence this long.
-    pub(super) slowness: Duration,
-    /// How many calls wait to retry. Their uploads may be sharing the link.
-    pub(super) overdue_calls: u32,
-}
-
 #[derive(Default)]
 pub(super) struct Stopwatch {
-    pub(super) sent: Time,
-    moved: Time,
+    /// When the silence of the oldest attempt began, and that of the newest.
+    oldest_since: Time,
+    newest_since: Time,
+    /// The time that the request body may still need to arrive.
+    allowance: Duration,
+    /// The longest silence that a part of the response has ended.
+    longest: Duration,
+    /// How often an attempt has been overdue. Each time doubles the wait for the next.
+    doublings: u32,
     last_look: Time,
-    /// When the host's own silence began, if the last look saw one.
-    silent_from: Option<Time>,
     pub(super) next_look: Time,
-    /// How many of the call's attempts have timed out.
-    pub(super) timeouts: u32,
 }
 
 impl Stopwatch {
-    /// When to look first at an attempt that was sent at `sent`.
-    #[inline]
-    pub(super) fn first_look(limits: &Limits, settings: &Settings, sent: Time) -> Time {
-        sent + match limits.attempt_timeout {
-            None => settings.first_cut.min(LOOK_EVERY),
-            Some(_) if limits.limits_silence() => LOOK_EVERY,
-            Some(timeout) => timeout,
+    /// An attempt goes out, with none beside it if it `is_alone`.
+    pub(super) fn sent(&mut self, limits: &Limits, is_alone: bool, now: Time) {
+        self.newest_since = now;
+        if is_alone {
+            (self.oldest_since, self.last_look, self.longest) = (now, now, Duration::ZERO);
+            self.next_look = now + limits.first_look();
         }
     }
 
-    pub(super) fn start(&mut self, limits: &Limits, settings: &Settings, now: Time) {
-        let next_look = Self::first_look(limits, settings, now);
-        *self = Self {
-            sent: now,
-            moved: now,
-            last_look: now,
-            silent_from: None,
-            next_look,
-            timeouts: self.timeouts,
-        };
+    /// An attempt has ended, and the oldest that is left was `sent` then.
+    pub(super) fn oldest_is_now(&mut self, sent: Time) {
+        self.oldest_since = self.oldest_since.max(sent);
     }
 
-    /// A layer below has read some of the response.
-    pub(super) fn response_moved(&mut self, limits: &Limits, now: Time) {
-        if limits.exact_timeout().is_none() {
-            self.moved = now;
+    pub(super) fn double(&mut self) {
+        self.doublings = self.doublings.saturating_add(1);
+    }
+
+    /// A layer below has read some of the response to the attempt that was `sent` then.
+    pub(super) fn response_moved(&mut self, sent: Time, now: Time) {
+        self.longest = self.longest.max(self.silence_of(sent, now));
+        self.moved(now);
+    }
+
+    /// For how long the host was silent, at most, before it answered the attempt `sent` then.
+    pub(super) fn silence_before_answer(
+        &mut self,
+        sent: Time,
+        upload: Progress,
+        now: Time,
+    ) -> Duration {
+        self.hear(upload);
+        if upload.waits_for_source {
+            Duration::ZERO
+        } else {
+            self.longest.max(self.silence_of(sent, now))
         }
     }
 
-    /// The silence before an answer that came now, if it was long enough for a cut.
-    pub(super) fn long_silence(&self, settings: &Settings, now: Time) -> Option<Duration> {
+    fn silence_of(&self, sent: Time, now: Time) -> Duration {
         // Nobody was polling the call if it has missed a look.
-        Some(now.min(self.next_look) - self.silent_from?).filter(|&it| it > settings.first_cut)
+        now.min(self.next_look) - (self.oldest_since.max(sent) + self.allowance)
     }
 
+    fn hear(&mut self, upload: Progress) {
+        self.allowance = Duration::from_secs(upload.in_transit / SLOW_LINK);
+        self.moved(upload.moved);
+    }
+
+    fn moved(&mut self, at: Time) {
+        self.oldest_since = self.oldest_since.max(at);
+        self.newest_since = self.newest_since.max(at);
+    }
+
+    /// `slowness` is the longest that the request's path has lately taken to answer.
     pub(super) fn read(
         &mut self,
-        (limits, settings): (&Limits, &Settings),
+        limits: &Limits,
         deadline: Time,
-        (upload, excuses): (Progress, Excuses),
+        upload: Progress,
+        slowness: Duration,
         now: Time,
     ) -> Reading {
-        self.moved = self.moved.max(upload.moved);
+        self.hear(upload);
         if let Some(timeout) = limits.exact_timeout() {
-            self.next_look = self.moved + timeout;
+            self.next_look = self.oldest_since + timeout;
             if self.next_look <= now.min(deadline) {
                 return Reading::Over(TimedOut::AttemptTimeout(timeout));
             }
@@ -96,46 +112,33 @@ impl Stopwatch {
         match limits.deadline {
             Some(limit) if now >= deadline => Reading::Over(TimedOut::Deadline(limit)),
             _ if limits.exact_timeout().is_some() => Reading::InTime,
-            _ => self.read_silence((limits, settings), (upload, excuses), now),
+            _ => self.read_silence(limits, upload.waits_for_source, slowness, now),
         }
     }
 
     fn read_silence(
         &mut self,
-        (limits, settings): (&Limits, &Settings),
-        (upload, excuses): (Progress, Excuses),
+        limits: &Limits,
+        waits_for_source: bool,
+        slowness: Duration,
         now: Time,
     ) -> Reading {
         // An attempt may stand still while nobody polls it, and that is not the host's silence.
-        if now - self.next_look > LATE {
-            self.moved = self.moved + (now - self.last_look.max(self.moved)).saturating_sub(LATE);
+        if !now.slept_past(self.next_look).is_zero() {
+            for since in [&mut self.oldest_since, &mut self.newest_since] {
+                *since = *since + (now - self.last_look.max(*since)).saturating_sub(LATE);
+            }
         }
-        let allowance = Duration::from_secs(upload.in_transit / SLOW_LINK);
-        let silent_from = self.moved + allowance;
-        self.silent_from = (!upload.waits_for_source).then_some(silent_from);
-        let shared_link = allowance.saturating_mul(excuses.overdue_calls.saturating_sub(1));
-        let excused = excuses.slowness.saturating_mul(3).max(shared_link.min(WRITE_SILENCE));
-        let silence = limits.silence(settings).max(excused);
-        if now >= silent_from + silence {
-            return Reading::Over(TimedOut::Silence(silence));
+        let limit = limits.silence().max(slowness.saturating_mul(3));
+        let ends = self.oldest_since + self.allowance + limit;
+        if now >= ends {
+            return Reading::Over(TimedOut::Silence(limit));
         }
-        let cut_after = match limits.attempt_timeout {
-            None => settings.first_cut.saturating_mul(2u32.saturating_pow(self.timeouts)),
-            Some(_) => Duration::MAX,
-        };
-        // The wait for a slow host must leave a retry its share of a deadline.
-        let share = limits.deadline.map_or(Duration::MAX, |deadline| deadline / 3);
-        let cut_after = cut_after.max(excuses.slowness.saturating_mul(2).min(share));
-        let due = silent_from + cut_after;
+        let wait = OVERDUE.saturating_mul(2u32.saturating_pow(self.doublings));
+        let wait = wait.max(slowness.saturating_mul(2));
+        let due = self.newest_since + self.allowance + wait;
         self.last_look = now;
-        self.next_look = (now + LOOK_EVERY).min(silent_from + silence);
-        if now < due {
-            self.next_look = self.next_look.min(due);
-        }
-        if now < due || upload.waits_for_source {
-            Reading::InTime
-        } else {
-            Reading::Overdue(cut_after)
-        }
+        self.next_look = (now + OVERDUE).min(ends).min(if now < due { due } else { Time::Never });
+        if now < due || waits_for_source { Reading::InTime } else { Reading::Overdue(wait) }
     }
 }

@@ -29,6 +29,9 @@ pub(crate) trait Transport {
         Poll::Ready(Ok(()))
     }
 
+    /// Gives up whatever was reserved by `poll_ready`, or its place in a queue.
+    fn release_readiness(&mut self) {}
+
     fn send(&mut self, request: Request<Self::Body>) -> Self::Future;
 
     fn receive(
@@ -80,6 +83,13 @@ impl<R: Body> Reply for Response<R> {
     }
 }
 
+/// Takes the instance that was made ready, and leaves a clone, which is not.
+#[inline]
+pub(crate) fn take_ready<S: Clone>(service: &mut S) -> S {
+    let clone = service.clone();
+    std::mem::replace(service, clone)
+}
+
 /// A tower service as the transport of one call. `C` points to the layer's setup.
 pub(crate) struct ServiceTransport<C, S, B, P> {
     setup: C,
@@ -92,21 +102,12 @@ impl<C, S, B, P> ServiceTransport<C, S, B, P> {
     pub(crate) fn new(setup: C, service: S) -> Self {
         Self { setup, service, types: PhantomData }
     }
-
-    /// Gives up whatever the service reserved when it was made ready.
-    #[cfg(feature = "reqwest")]
-    pub(crate) fn release_readiness(&mut self)
-    where
-        S: Clone,
-    {
-        self.service = self.service.clone();
-    }
 }
 
 impl<C, S, B, P> Transport for ServiceTransport<C, S, B, P>
 where
     C: Deref<Target = Setup<P>>,
-    S: Service<Request<B>, Response: Reply, Error: Into<BoxError>>,
+    S: Service<Request<B>, Response: Reply, Error: Into<BoxError>> + Clone,
     B: Replayable,
     P: Policy,
 {
@@ -127,6 +128,10 @@ where
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         self.service.poll_ready(cx).map_err(Into::into)
+    }
+
+    fn release_readiness(&mut self) {
+        self.service = self.service.clone();
     }
 
     #[inline]

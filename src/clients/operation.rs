@@ -109,13 +109,7 @@ impl<P: Policy> Retrier<P> {
         limits.record_stats = stats;
         let operation =
             Operation { operation, judge: Judge { retrier: self, is_transient, last: None } };
-        let mut driver = pin!(Driver::open(
-            operation,
-            limits,
-            request,
-            |_| Poll::Ready(Ok(())),
-            Transport::send
-        ));
+        let mut driver = pin!(Driver::open(operation, limits, request, |_| Poll::Ready(Ok(()))));
         let result = poll_fn(|cx| driver.as_mut().poll(cx)).await;
         result.map_err(|outcome| OperationError {
             last: driver.transport().judge.last.take(),

@@ -13,7 +13,7 @@ use pin_project_lite::pin_project;
 use tower::{BoxError, Layer, Service};
 
 use crate::{
-    call::{Client, Driver, Limits, ServiceTransport, Setup, Transport},
+    call::{Client, Driver, Limits, ServiceTransport, Setup, Transport, take_ready},
     error::RetryError,
     layer::RetryLayer,
     policy::{DefaultPolicy, Policy},
@@ -79,21 +79,9 @@ where
 
     #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        // Only this instance is ready. The clone is made ready before any later attempt.
-        let (limits, http) =
-            (limits(&self.setup, &mut request), Http::new(self.setup.clone(), self.inner.clone()));
-        let driver = Driver::open(
-            http,
-            limits,
-            request,
-            |_| Poll::Ready(Ok(())),
-            |_, request| self.inner.call(request),
-        );
-        if driver.is_held_back() {
-            // What this instance has reserved may be what the clone will need.
-            self.inner = self.inner.clone();
-        }
-        ResponseFuture { driver }
+        let limits = limits(&self.setup, &mut request);
+        let http = Http::new(self.setup.clone(), take_ready(&mut self.inner));
+        ResponseFuture { driver: Driver::open(http, limits, request, |_| Poll::Ready(Ok(()))) }
     }
 }
 
@@ -140,7 +128,7 @@ pin_project! {
 
 impl<S, B, R, P> Future for ResponseFuture<S, S::Future, B, R, P>
 where
-    S: Service<Request<B>, Response = Response<R>>,
+    S: Service<Request<B>, Response = Response<R>> + Clone,
     S::Error: Into<BoxError>,
     B: Replayable,
     R: Body,
@@ -156,7 +144,7 @@ where
 
 impl<S, B, R, P> Future for SendFuture<S, S::Future, B, R, P>
 where
-    S: Service<Request<B>, Response = Response<R>>,
+    S: Service<Request<B>, Response = Response<R>> + Clone,
     S::Error: Into<BoxError>,
     B: Replayable,
     R: Body,
@@ -174,8 +162,7 @@ where
             };
             let (limits, http) =
                 (limits(&retry.setup, &mut request), Http::new(retry.setup, retry.inner));
-            let driver =
-                Driver::open(http, limits, request, |http| http.poll_ready(cx), Http::send);
+            let driver = Driver::open(http, limits, request, |http| http.poll_ready(cx));
             state.set(SendState::Sent { driver });
         }
     }

@@ -11,7 +11,7 @@ use std::{
 };
 
 use futures_util::{TryFutureExt, future::Either};
-use http::{Method, Request, Response, header::UPGRADE};
+use http::{Request, Response};
 use tower::{BoxError, Layer, Service};
 
 pub use self::race::Hedged;
@@ -23,7 +23,7 @@ use crate::{
     call::Inspect,
     error::BoxFuture,
     host::Key,
-    policy::{DefaultPolicy, Policy},
+    policy::{DefaultPolicy, Policy, safety::is_upgrade},
     replay::{BodyFactory, Replayable},
     settings::{DEFAULT_REPLAY_LIMIT, RetryOptions},
 };
@@ -146,8 +146,9 @@ impl Hedging {
                 method.is_safe() || self.writes && (method.is_idempotent() || marked.is_some())
             }
         };
-        let upgrade = method == Method::CONNECT || request.headers().contains_key(UPGRADE);
-        repeatable && !upgrade && extensions.get::<BodyFactory<B>>().is_none()
+        repeatable
+            && !is_upgrade(method, request.headers())
+            && extensions.get::<BodyFactory<B>>().is_none()
     }
 }
 

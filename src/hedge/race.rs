@@ -140,9 +140,8 @@ impl<B: Replayable> Race<B> {
         service.ready().await.ok()?;
         self.body.check().ok()?;
         self.delay(Delay::spend).then_some(())?;
-        let mut request = Request::from_parts(self.head.to_parts(), self.body.copy()?);
-        // The first copy must not be left behind by a hedge that may yet fail.
-        self.body.upload.prefer(Reader::First);
+        let mut request =
+            Request::from_parts(self.head.to_parts(), self.body.beside(Reader::FIRST)?);
         let host = Key::of_request(&self.head, self.hedging.unnamed_host);
         let member = link(&self.head).and_then(|link| link.other_member(host));
         member.iter().for_each(|member| member.address(request.uri_mut()));
@@ -198,7 +197,7 @@ impl<B: Replayable> Race<B> {
         let upload = &self.body.upload;
         let mut response =
             result.map_err(|error| upload.take_failure(Some(&*error)).unwrap_or(error))?;
-        upload.deliver(hedged.map_or(Reader::First, Hedged::reader));
+        upload.deliver(hedged.map_or(Reader::FIRST, Hedged::reader));
         if let Some(hedged) = hedged {
             response.attach(hedged);
         }
@@ -209,8 +208,8 @@ impl<B: Replayable> Race<B> {
 impl Hedged {
     fn reader(self) -> Reader {
         match self {
-            Self::FirstWon => Reader::First,
-            Self::HedgeWon => Reader::Newest,
+            Self::FirstWon => Reader::FIRST,
+            Self::HedgeWon => Reader::SECOND,
         }
     }
 }

@@ -3,7 +3,12 @@
 use std::{any::Any, fmt, sync::Arc, time::Duration};
 
 use super::{
-    gate::Gate, health::Health, key::Key, pace::Pace, rules::Rules, slowness::Slowness,
+    gate::Gate,
+    health::Health,
+    key::{Key, Path},
+    pace::Pace,
+    rules::Rules,
+    silence::{OVERDUE, Silence},
     table::Table,
 };
 use crate::time::Time;
@@ -34,7 +39,7 @@ pub struct Budget {
 struct Gates {
     health: Table<Gate<Health>>,
     limits: Table<Gate<Pace>>,
-    slowness: Table<Slowness>,
+    silences: Table<Gate<Silence>>,
 }
 
 /// A troubled host, or one credential's rate limit at a host. See [`Budget::hosts`].
@@ -112,13 +117,17 @@ impl Budget {
         &self.gates.limits
     }
 
+    pub(crate) fn silences(&self) -> &Table<Gate<Silence>> {
+        &self.gates.silences
+    }
+
     /// Whether anything may be known of a host. This takes no lock, and seldom needs the key.
     #[inline]
     pub(crate) fn may_know(&self, host: impl FnOnce() -> Key) -> bool {
-        let Gates { health, limits, slowness } = &*self.gates;
-        health.len() + limits.len() + slowness.len() > 0 && {
+        let Gates { health, limits, silences } = &*self.gates;
+        health.len() + limits.len() + silences.len() > 0 && {
             let host = host();
-            health.may_hold(host) || limits.may_hold(host) || slowness.may_hold(host)
+            health.may_hold(host) || limits.may_hold(host) || silences.may_hold(host)
         }
     }
 
@@ -132,26 +141,26 @@ impl Budget {
         self.health().update(host, |gate| gate.rules.is_shedding())
     }
 
-    /// Whether an attempt would have to wait under this rate limit.
-    pub(crate) fn is_holding_back(&self, limit: Key, now: Time) -> bool {
-        self.limits().update(limit, |gate| gate.queue.len() > 0 || gate.rules.paused_until() > now)
+    pub(crate) fn slowness(&self, host: Key, path: Path, now: Time) -> Duration {
+        self.silences().update(host, |gate| gate.rules.slowness(path, now))
     }
 
-    /// The silence before the host's recent slow answers, if it has given any.
-    pub(crate) fn slowness(&self, host: Key, now: Time) -> Duration {
-        self.gates.slowness.update(host, |slowness| slowness.read(now))
-    }
-
-    /// Hears of a good answer, and of the silence before it if that was long.
-    pub(crate) fn answered(&self, host: Key, silence: Option<Duration>, now: Time) {
-        if silence.is_some() || self.gates.slowness.may_hold(host) {
-            self.gates.slowness.update(host, |slowness| slowness.hear(silence, now));
+    /// Hears of an answer that came after `silence`.
+    pub(crate) fn answered(
+        &self,
+        host: Key,
+        path: Path,
+        silence: Duration,
+        copy_won: bool,
+        now: Time,
+    ) {
+        if silence > OVERDUE || self.silences().may_hold(host) {
+            self.silences().update(host, |gate| {
+                gate.forget_if_stale(now);
+                gate.rules.answered(path, silence, copy_won, now);
+                gate.queue.wake_first(|| now);
+            });
         }
-    }
-
-    /// How many calls are waiting for the host's leave to retry.
-    pub(crate) fn waiting(&self, host: Key) -> usize {
-        self.health().update(host, |gate| gate.queue.len())
     }
 
     /// Keeps `guard` for as long as the host is down.
@@ -181,22 +190,5 @@ impl fmt::Debug for Budget {
             .field("patience", &self.patience)
             .field("failing_hosts", &self.health().len())
             .finish()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_slow_hosts_have_their_slowness_kept_and_not_too_many() {
-        let (budget, now, slow) = (Budget::default(), Time::now(), Duration::from_secs(30));
-        assert_eq!(budget.slowness(Key::unique(), now), Duration::ZERO);
-        assert_eq!(budget.gates.slowness.len(), 0);
-        for hosts in 1..=40_000 {
-            budget.answered(Key::unique(), Some(slow), now);
-            let kept = budget.gates.slowness.len();
-            assert!(kept == hosts || hosts > 10_000 && kept <= 10_000);
-        }
     }
 }

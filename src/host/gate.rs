@@ -45,7 +45,7 @@ impl<R: Rules> Gate<R> {
         self.rules.give_back(permit);
     }
 
-    fn forget_if_stale(&mut self, now: Time) {
+    pub(super) fn forget_if_stale(&mut self, now: Time) {
         if self.calls == 0 && self.rules.is_stale(now) {
             *self = Self { name: self.name.take(), ..Self::default() };
         }
@@ -170,12 +170,14 @@ impl Ticket {
         })
     }
 
-    pub(crate) fn key(&self) -> Key {
-        self.key
+    pub(crate) fn granted(&self) -> Option<Permit> {
+        self.granted
     }
 
-    pub(crate) fn is_waiting(&self) -> bool {
-        self.wait.is_some()
+    /// Uses up the leave that was granted, and leaves the gate.
+    pub(crate) fn spend<R: Rules>(&mut self, gates: &Table<Gate<R>>) {
+        self.granted = self.granted.map(|_| Permit::Free);
+        self.hand_in(gates);
     }
 
     pub(crate) fn sent(&mut self) {
@@ -256,7 +258,6 @@ mod tests {
             lane: Lane::Fault,
             attempts: 1,
             refusals: 0,
-            timed_out: false,
             is_last: false,
             retries: 3,
             passes: 3,

@@ -17,10 +17,6 @@ const STALL: u32 = 10;
 /// A host that is down fails its attempts more often than this.
 const NO_BAD_NEWS: Duration = Duration::from_secs(2);
 const COSTLY_PROBE_EVERY: Duration = Duration::from_secs(1);
-/// A slow host has answered one of the other calls by then.
-const BLIND_CUT_EVERY: Duration = Duration::from_secs(60);
-/// The silence after which an attempt is first cut.
-const OVERDUE: Duration = Duration::from_secs(10);
 /// For this long after a 429, a host counts as being at its rate limit.
 const AT_LIMIT: Duration = Duration::from_secs(2);
 
@@ -54,23 +50,15 @@ impl Health {
         now - self.last_limit < AT_LIMIT
     }
 
-    /// A host that has not answered since its trouble began may be just slow, and then each cut adds
-    /// to its queue. So one call at a time finds out, with all of its retries. A deadline cannot wait
-    /// for that, and a breaker needs failures to count.
-    fn cuts_blindly(&self, ask: &Ask) -> bool {
-        let can_wait = ask.budget && ask.passes > 0 && !ask.breaker && ask.deadline == Time::Never;
-        ask.lane == Lane::Cut && can_wait && self.last_success == Time::LongAgo
-    }
-
     fn needs_no_token(&self, ask: &Ask, crowd: Crowd, now: Time) -> bool {
         let is_slow = self.breaker.failures_in_a_row > ask.retries
             || self.stall.as_ref().is_some_and(|stall| stall.is_recent(now));
         match ask.lane {
             // These waited for the circuit to close, and must not all arrive at once.
             Lane::First => false,
-            _ if !ask.budget || self.last_news == Time::LongAgo && ask.lane != Lane::Cut => true,
+            _ if !ask.budget || self.last_news == Time::LongAgo => true,
             // Each client of a fleet is a lone caller, and their passes would keep a slow host down.
-            Lane::Timeout | Lane::Cut if is_slow => false,
+            Lane::Timeout if is_slow => false,
             // The retries that are still out have been taken, by a host that is slow to answer.
             Lane::Fault if crowd.in_flight > 0 && now >= self.bad_news_due => true,
             _ => crowd.calls <= ask.passes,
@@ -88,16 +76,13 @@ impl Health {
             let in_full = match lane {
                 // All that a circuit has held back is more than its host should get at once.
                 Lane::First => false,
-                // A prompt retry shows that the overdue attempt was lost, and not just slow.
-                Lane::Cut => was_its_retry && took < OVERDUE / 2,
                 // At a limit each retry takes another call's turn, so retries must pay their own way.
                 Lane::Fault if at_limit && !was_its_retry => continue,
                 Lane::Fault => at_limit || plainly_well,
                 Lane::Timeout => has_room && (was_its_retry || plainly_well),
                 Lane::Overload => plainly_well,
             };
-            let cut_in_vain = lane == Lane::Cut && took >= OVERDUE;
-            tokens.earn(lane, had_one && !cut_in_vain, in_full, crowd.waiting);
+            tokens.earn(lane, had_one, in_full, crowd.waiting);
         }
     }
 }
@@ -110,16 +95,11 @@ impl Rules for Health {
 
     fn exempts(&self, ask: &Ask) -> bool {
         ask.lane == Lane::First && self.breaker.opened.is_none()
-            || self.cuts_blindly(ask) && ask.timed_out
     }
 
     fn admit(&mut self, ask: &Ask, crowd: Crowd, now: Time) -> Result<Permit, Time> {
         if ask.breaker && self.breaker.opened.is_some() {
             return self.breaker.trial(now).map(|()| Permit::Free);
-        }
-        if self.cuts_blindly(ask) {
-            let every = if crowd.calls == 1 { Duration::ZERO } else { BLIND_CUT_EVERY };
-            return self.tokens[Lane::Cut as usize].probe(Lane::Cut, every, Time::Never, now);
         }
         if self.needs_no_token(ask, crowd, now) {
             return Ok(Permit::Free);

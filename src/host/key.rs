@@ -71,6 +71,16 @@ impl<'a> Origin<'a> {
     }
 }
 
+/// A hash of a request's path, without its query.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Path(u32);
+
+impl Path {
+    pub(crate) fn of(head: &RequestHead) -> Self {
+        Self(SECRET.hash_one(head.path()) as u32)
+    }
+}
+
 /// A keyed hash, so that a table holds no credential and a peer cannot aim at a collision.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Key(u64);

@@ -12,10 +12,11 @@ mod health;
 mod key;
 mod limit;
 mod pace;
+mod paths;
 mod queue;
 mod quota;
 mod rules;
-mod slowness;
+mod silence;
 mod stall;
 mod table;
 mod tokens;
@@ -27,8 +28,9 @@ pub use self::{
 pub(crate) use self::{
     endpoints::{Choice, Lease, Standing},
     gate::{Answer, Ticket},
-    key::{Key, Origin},
+    key::{Key, Origin, Path},
     limit::LONGEST_WAIT,
-    rules::{Ask, Change, Lane, Refusal, Report},
+    rules::{Ask, Change, Lane, Permit, Refusal, Report},
+    silence::OVERDUE,
     table::{Entry, Table, lock},
 };

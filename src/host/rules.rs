@@ -58,8 +58,6 @@ pub(crate) struct Ask {
     pub(crate) attempts: u32,
     /// How many of them a rate limit has refused.
     pub(crate) refusals: u32,
-    /// The latest of them timed out.
-    pub(crate) timed_out: bool,
     /// The attempt would be the last of several retries.
     pub(crate) is_last: bool,
     pub(crate) retries: u32,
@@ -81,13 +79,10 @@ pub(crate) enum Lane {
     Fault,
     Overload,
     Timeout,
-    /// Calls that would cut an attempt which is still in flight.
-    Cut,
 }
 
 impl Lane {
-    pub(super) const ALL: [Self; 5] =
-        [Self::First, Self::Fault, Self::Overload, Self::Timeout, Self::Cut];
+    pub(super) const ALL: [Self; 4] = [Self::First, Self::Fault, Self::Overload, Self::Timeout];
 }
 
 /// How many calls are using a gate.
@@ -127,6 +122,7 @@ pub(crate) struct Report {
     pub(crate) failure: Option<Failure>,
     /// A response came, whatever its status.
     pub(crate) responded: bool,
+    pub(crate) server_error: bool,
     pub(crate) sent: Time,
     /// The delay that a limit named.
     pub(crate) delay: Option<Duration>,

@@ -32,7 +32,6 @@ fn terms(lane: Lane) -> Terms {
         Lane::Fault => (20, 5, 100),
         Lane::Overload => (20, 2, 100),
         Lane::Timeout => (1, 5, 30_000),
-        Lane::Cut => (1, 1, 30_000),
     };
     Terms { capacity: tokens * TOKEN, reward, probe_every: Duration::from_millis(millis) }
 }

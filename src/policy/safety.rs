@@ -1,6 +1,6 @@
 //! Whether a request may be sent twice.
 
-use http::{HeaderMap, HeaderName, HeaderValue, Request, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode, header::UPGRADE};
 
 use super::Attempt;
 use crate::settings::{Settings, UnsafeMethods};
@@ -41,6 +41,12 @@ impl Repeat {
     pub(crate) fn allows(self, unprocessed: bool) -> bool {
         self == Self::Always || self != Self::Never && unprocessed
     }
+}
+
+/// Whether the request takes over its connection, so that only one attempt can be answered.
+#[inline]
+pub(crate) fn is_upgrade(method: &Method, headers: &HeaderMap) -> bool {
+    method == Method::CONNECT || headers.contains_key(UPGRADE)
 }
 
 /// Gives a request that needs one a random idempotency key: a bare version 4 UUID.

@@ -105,6 +105,12 @@ impl RequestHead {
         [scheme, authority]
     }
 
+    /// The path without its query, and without decoding anything.
+    pub(crate) fn path(&self) -> &[u8] {
+        let ([.., path], _) = self.split();
+        path.split(|&byte| byte == b'?').next().unwrap_or_default()
+    }
+
     /// Shows each header's name and value to `visit`, without decoding anything.
     pub(crate) fn each_header(&self, mut visit: impl FnMut(&[u8], &[u8])) {
         match self.decoded.get().and_then(|decoded| decoded.headers.get()) {

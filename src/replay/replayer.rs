@@ -6,11 +6,10 @@ use http::header::CONTENT_LENGTH;
 use http_body::SizeHint;
 use tower::BoxError;
 
-use super::{BodyFactory, Replay, Replayable, RequestHead, Strategy, Upload, tape::length_changed};
-use crate::{
-    error::{BoxFuture, Explained},
-    stats::StopReason,
+use super::{
+    BodyFactory, Reader, Replay, Replayable, RequestHead, Strategy, Upload, tape::length_changed,
 };
+use crate::{error::BoxFuture, stats::StopReason};
 
 pub(crate) struct Replayer<B> {
     source: Source<B>,
@@ -60,17 +59,29 @@ impl<B: Replayable> Replayer<B> {
         Self { source, upload: Upload::watch(body, SizeHint::default()) }
     }
 
-    /// The body for a retry. It supersedes the earlier attempts' bodies.
-    pub(crate) fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<B, BoxError>> {
+    /// The body for a retry, or why there is none. It supersedes the earlier attempts' bodies,
+    /// unless the `oldest` of them is still in flight.
+    pub(crate) fn poll_next(
+        &mut self,
+        oldest: Option<Reader>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<B, (StopReason, Option<BoxError>)>> {
         let Source::Factory(factory) = &mut self.source else {
-            self.upload.supersede();
-            let gone = || Explained::permanent("the request body is gone");
-            return Poll::Ready(self.copy().ok_or_else(gone));
+            let body = match oldest {
+                Some(oldest) => self.beside(oldest),
+                None => {
+                    self.upload.supersede();
+                    self.copy()
+                }
+            };
+            let why = || (self.check().err().unwrap_or(StopReason::BodyFailed), None);
+            return Poll::Ready(body.ok_or_else(why));
         };
+        let failed = |error| (StopReason::BodyFailed, Some(error));
         let made =
             ready!(factory.making.get_or_insert_with(|| (factory.factory.0)()).as_mut().poll(cx));
         factory.making = None;
-        let mut body = made?;
+        let mut body = made.map_err(failed)?;
         if factory.length.exact().is_none() {
             factory.length = self.upload.length().unwrap_or(factory.length);
         }
@@ -79,13 +90,21 @@ impl<B: Replayable> Replayer<B> {
             .exact()
             .is_some_and(|n| n < length.lower() || length.upper().is_some_and(|most| n > most))
         {
-            return Poll::Ready(Err(length_changed()));
+            return Poll::Ready(Err(failed(length_changed())));
         }
         self.upload = Upload::watch(&mut body, length);
         Poll::Ready(Ok(body))
     }
 
-    /// Another copy of the body, to be sent beside the earlier ones.
+    /// The body for an attempt that goes beside an `older` one. That keeps the lead, since it must
+    /// not be left behind by a reader that may yet fail.
+    pub(crate) fn beside(&mut self, older: Reader) -> Option<B> {
+        let body = self.copy()?;
+        self.upload.prefer(older);
+        Some(body)
+    }
+
+    /// Another body like the first, unless only a factory can make one.
     pub(crate) fn copy(&mut self) -> Option<B> {
         match &mut self.source {
             Source::Recording => self.upload.rewind(),
@@ -103,6 +122,11 @@ impl<B> Replayer<B> {
             Source::Recording => self.upload.can_rewind(),
             Source::Spare(..) | Source::Factory(_) => Ok(()),
         }
+    }
+
+    /// Whether two attempts can send the body at once.
+    pub(crate) fn can_overlap(&self) -> bool {
+        !matches!(self.source, Source::Factory(_))
     }
 
     /// Whether any number of copies can be made, at any time.

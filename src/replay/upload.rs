@@ -30,11 +30,13 @@ pub(crate) struct Taped<B> {
     can_fail: bool,
 }
 
-/// One of the copies that read a tape.
+/// One of the attempts that read a tape.
 #[derive(Clone, Copy)]
-pub(crate) enum Reader {
-    First,
-    Newest,
+pub(crate) struct Reader(u32);
+
+impl Reader {
+    pub(crate) const FIRST: Self = Self(0);
+    pub(crate) const SECOND: Self = Self(1);
 }
 
 impl<B: Replayable> Upload<B> {
@@ -134,16 +136,17 @@ impl<B> Upload<B> {
     /// Lets `reader` set the speed, so that the other copy cannot leave it behind. Says whether it
     /// can still reach the end.
     pub(crate) fn prefer(&self, reader: Reader) -> bool {
-        self.lock().is_none_or(|mut tape| {
-            let id = reader.id(&tape);
-            tape.prefer(id)
-        })
+        self.lock().is_none_or(|mut tape| tape.prefer(reader.0))
+    }
+
+    pub(crate) fn newest(&self) -> Reader {
+        Reader(self.lock().map_or(0, |tape| tape.newest()))
     }
 
     /// The caller gets this reader's response, so its upload must go on.
     #[inline]
     pub(crate) fn deliver(&self, reader: Reader) {
-        self.change(|tape| tape.release(Some(reader.id(tape))));
+        self.change(|tape| tape.release(Some(reader.0)));
     }
 
     /// Cuts off every upload.
@@ -151,7 +154,7 @@ impl<B> Upload<B> {
         *self = Self::Unseen(0);
     }
 
-    /// Whether the body failed in a way that the attempt in flight will never hear of.
+    /// Whether the body failed in a way that an attempt in flight may never hear of.
     #[inline]
     pub(crate) fn failed_unnoticed(&self, cx: &Context<'_>) -> bool {
         matches!(self, Self::Taped(taped) if !taped.can_fail && tape::lock(&taped.tape).failed_unnoticed(cx))
@@ -170,15 +173,6 @@ impl<B> Upload<B> {
                 let held = error.into_iter().flat_map(chain).any(|link| link.to_string() == text);
                 (!held).then(|| text.into())
             }
-        }
-    }
-}
-
-impl Reader {
-    fn id<B>(self, tape: &Tape<B>) -> u32 {
-        match self {
-            Self::First => 0,
-            Self::Newest => tape.newest(),
         }
     }
 }

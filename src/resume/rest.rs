@@ -218,7 +218,7 @@ fn gave_up(reason: StopReason, requests: u32, cause: SharedError) -> BoxError {
         _ => "cannot resume the download",
     };
     // The last failure says more than a count of attempts does.
-    let last = RetryError::find(&*cause).and_then(|below| below.stats().history().last());
+    let last = RetryError::find(&*cause).and_then(|below| below.stats().last_to_end());
     let why = last.map_or_else(|| describe(&*cause), ToString::to_string);
     let mut error = RetryError::before_call(reason, Box::new(cause));
     error.0.stats.attempts = requests;

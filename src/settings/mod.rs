@@ -19,8 +19,6 @@ pub(crate) struct Settings {
     /// `None` is the default rules and `Duration::MAX` is no limit, here and in the deadline.
     pub(crate) attempt_timeout: Option<Duration>,
     pub(crate) deadline: Option<Duration>,
-    /// The silence after which the default rules cut a call's first attempt.
-    pub(crate) first_cut: Duration,
     pub(crate) base_delay: Duration,
     pub(crate) max_delay: Duration,
     pub(crate) jitter: Jitter,
@@ -44,7 +42,6 @@ impl Default for Settings {
             retries: 3,
             attempt_timeout: None,
             deadline: None,
-            first_cut: Duration::from_secs(10),
             base_delay: Duration::from_millis(300),
             max_delay: Duration::from_secs(20),
             jitter: Jitter::default(),

@@ -296,50 +296,6 @@ async fn calls_keep_waiting_for_tokens_while_the_host_answers_others() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn at_a_silent_host_one_call_makes_its_cuts_and_the_next_starts_a_minute_later() {
-    let (layer, servers) = (steady(), [(); 3].map(|()| mock([hang()])));
-    join_all(servers.iter().map(|server| server.via(layer.clone(), to("a")))).await;
-    let mut times = servers.map(|server| Vec::from_iter(server.times().iter().map(|at| at / 1000)));
-    times.sort();
-    assert_eq!(times, [vec![0], vec![0, 10, 30, 72], vec![0, 70, 90, 132]]);
-}
-
-#[tokio::test(start_paused = true)]
-async fn one_prompt_retry_frees_a_crowd_that_hangs() {
-    let (layer, servers) = (steady(), [(); 200].map(|()| mock([hang(), status(200)])));
-    let layer = layer.base_delay(ms(10));
-    let calls = servers.iter().map(|server| layer.layer(server.clone()).send(to("a")));
-    assert!(tokio::task::JoinSet::from_iter(calls).join_all().await.iter().all(Result::is_ok));
-    assert!(servers[0].elapsed() < ms(10_500), "{:?}", servers[0].elapsed());
-}
-
-#[tokio::test(start_paused = true)]
-async fn an_attempt_that_moves_again_leaves_the_queue() {
-    let layer = steady();
-    let _hung = tokio::spawn(layer.layer(mock([hang()])).send(to("a")));
-    sleep(secs(1)).await;
-    let trickle = (0..10).flat_map(|_| [data("a"), Piece::Pause(secs(3))]);
-    let pieces = Vec::from_iter([Piece::Pause(secs(15))].into_iter().chain(trickle));
-    let server = BufferResponseLayer::default().layer(mock([status(200).body(pieces)]));
-    let slow = tokio::spawn(layer.layer(server).send(to("a")));
-    for (wait, waiting) in [(12, 1), (5, 0)] {
-        sleep(secs(wait)).await;
-        assert_eq!(layer.hosts()[0].waiting, waiting);
-    }
-    slow.await.unwrap().unwrap();
-}
-
-#[tokio::test(start_paused = true)]
-async fn calls_with_a_deadline_do_not_wait_for_another_calls_cuts() {
-    let layer = steady().deadline(secs(60));
-    let _dead = tokio::spawn(layer.layer(mock([hang()])).send(to("a")));
-    sleep(secs(1)).await;
-    let server = mock([hang(), status(200)]);
-    server.via(layer, to("a")).await.unwrap();
-    assert_eq!(server.elapsed().as_secs(), 10);
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_busy_host_that_refuses_a_few_of_all_requests_loses_no_call() {
     let dice = Arc::new(Mutex::new(SmallRng::seed_from_u64(1)));
     let server = service_fn(move |_: Request<Body>| {

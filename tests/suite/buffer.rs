@@ -16,7 +16,7 @@ async fn a_cut_or_stalled_body_is_a_failed_attempt() {
         response
     });
     let response = steady().layer(buffered(tagged)).send(get()).await.unwrap();
-    assert_eq!((server.times(), response.extensions().get()), (vec![0, 300, 10_900], Some(&7u8)));
+    assert_eq!((server.times(), response.extensions().get()), (vec![0, 300, 10_300], Some(&7u8)));
     assert_eq!(
         stats(&response).history()[0].error(),
         Some("the response body failed: connection reset")

@@ -10,10 +10,12 @@ mod breaker;
 mod budget;
 mod buffer;
 mod classify;
+mod copies;
 mod endpoints;
 mod errors;
 #[cfg(feature = "grpc")]
 mod grpc;
+mod guarantees;
 mod handover;
 mod hedge;
 mod hints;

@@ -72,9 +72,10 @@ async fn attempts_calls_waits_and_circuits_are_counted_under_bounded_labels() {
     assert_eq!(gauges(), [0.0, 0.0]);
 
     mock([refused(), reset(), hang(), status(200)]).via(layer.clone(), get()).await.unwrap();
+    mock([hang()]).via(layer.clone(), post()).await.unwrap_err();
     layer.retrier().run(async || Ok::<_, io::Error>(()), |_| true).await.unwrap();
     let text = scrape.render();
-    for outcome in ["unprocessed", "error", "timeout", "success"] {
+    for outcome in ["unprocessed", "error", "overtaken", "timeout", "success"] {
         assert_eq!(sum(&text, "attempts_total", &format!("outcome=\"{outcome}\"")), 1.0, "{text}");
     }
 

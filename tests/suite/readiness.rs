@@ -33,7 +33,8 @@ impl Service<Request<Body>> for Tiring {
 #[tokio::test(start_paused = true)]
 async fn one_permit_is_enough_and_is_free_during_the_backoff() {
     let server = mock([hang(), status(503), status(200)]);
-    let client = ServiceBuilder::new().layer(steady()).concurrency_limit(1).service(server.clone());
+    let layer = steady().attempt_timeout(secs(10));
+    let client = ServiceBuilder::new().layer(layer).concurrency_limit(1).service(server.clone());
     let (a, b) = tokio::join!(client.clone().oneshot(get()), client.send(get()));
     assert!(a.is_ok() && b.is_ok());
     assert_eq!(server.times(), [0, 10_000, 10_300, 10_300]);

@@ -305,7 +305,7 @@ async fn an_absurd_delay_neither_panics_nor_closes_the_host_for_good() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_attempt_is_not_cut_for_a_retry_that_the_limit_would_hold_back() {
+async fn a_copy_keeps_to_the_limit() {
     let server =
         mock([status(200).after(secs(15)), status(200).header("ratelimit", "a;r=0;t=7200")]);
     let client = throttled().layer(server.clone());
@@ -397,7 +397,7 @@ async fn a_cancelled_call_does_not_hold_on_to_the_quota() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_hung_attempt_is_cut_while_the_limit_has_room() {
+async fn a_hung_attempt_is_copied_while_the_limit_has_room() {
     let server = mock([hang(), status(200)]);
     server.via(throttled(), get()).await.unwrap();
     assert_eq!(server.elapsed().as_secs(), 10);

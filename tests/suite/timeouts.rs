@@ -10,34 +10,19 @@ async fn a_hung_attempt_is_dropped_and_the_next_gets_a_whole_timeout() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_hung_get_is_cut_after_10_20_and_40_seconds_and_ends_after_120_more() {
-    let server = mock([hang()]);
-    let error = server.via(steady(), get()).await.unwrap_err();
-    assert_eq!((server.times(), server.elapsed()), (vec![0, 10_300, 30_900, 72_100], ms(192_100)));
-    assert_eq!(
-        error.to_string(),
-        "gave up after 4 attempts: timed out after 120s without progress (the default; see `deadline`)"
-    );
-    assert_eq!(
-        error.stats().history()[1].to_string(),
-        "timed out after 20s without progress (the default; see `attempt_timeout`)"
-    );
-    assert!(error.is_timeout() && error.source().unwrap().is::<tower::timeout::error::Elapsed>());
-}
-
-#[tokio::test(start_paused = true)]
-async fn an_attempt_that_no_retry_can_follow_runs_on() {
+async fn an_attempt_that_cannot_be_copied_runs_on_alone() {
     let once = || with(get(), RetryOptions::new().safe_to_repeat(false));
     let too_long = || query(streamed([data("ab"), data("cd")]));
     for (layer, request, seconds) in [
         (steady(), post(), 600),
         (steady(), put(Body::empty()), 600),
         (steady().unsafe_methods(UnsafeMethods::Always), post(), 600),
-        (steady(), once(), 120),
+        (steady(), once(), 600),
+        (steady(), with_header(get(), "upgrade", "websocket"), 600),
+        (steady().attempt_timeout(None), get(), 120),
         (steady().retries(0).deadline(None), get(), 120),
         (steady().replay_limit(3), too_long(), 120),
         (steady().retry_if(|attempt| !attempt.is_timeout()), get(), 120),
-        (steady().deadline(secs(19)), get(), 19),
         (steady().deadline(secs(3600)), post(), 3600),
     ] {
         let server = mock([hang()]);
@@ -50,7 +35,7 @@ async fn an_attempt_that_no_retry_can_follow_runs_on() {
 async fn a_body_in_memory_gets_a_second_for_each_32_kib() {
     let server = mock([hang()]);
     server.via(steady().retries(1), query(Full::new(pattern(100 << 15)))).await.unwrap_err();
-    assert_eq!((server.times(), server.elapsed()), (vec![0, 110_300], ms(330_300)));
+    assert_eq!((server.times(), server.elapsed()), (vec![0, 110_000], secs(220)));
 }
 
 #[tokio::test(start_paused = true)]
@@ -96,12 +81,6 @@ async fn the_default_deadline_follows_the_other_settings() {
     let slow = RetryOptions::new().attempt_timeout(secs(600)).retries(5);
     let error = mock([hang()]).via(steady(), with(get(), slow)).await.unwrap_err();
     assert_eq!((error.attempts(), error.stats().history()[5].duration()), (6, secs(600)));
-
-    for (retries, deadline) in [(3, 120), (10, 200)] {
-        let server = mock([hang()]);
-        server.via(steady().retries(retries).attempt_timeout(None), get()).await.unwrap_err();
-        assert_eq!(server.elapsed(), secs(deadline));
-    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -175,66 +154,6 @@ fn a_call_can_be_made_outside_the_runtime() {
     assert_eq!(runtime.block_on(future).unwrap().status(), 204);
 }
 
-/// When the second attempt of a GET whose first one hangs is sent, in seconds.
-async fn cut_after(layer: &RetryLayer) -> u128 {
-    let server = mock([hang(), status(200)]);
-    server.via(layer.clone(), get()).await.unwrap();
-    server.times()[1] / 1000
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_host_that_has_answered_slowly_gets_more_time_for_a_while() {
-    let (layer, slow) = (steady(), || mock([status(200).after(secs(55))]));
-    let once = || with(get(), RetryOptions::new().retries(0));
-    slow().via(layer.clone(), once()).await.unwrap();
-    assert_eq!(cut_after(&layer).await, 110);
-
-    let hung = mock([hang()]);
-    hung.via(layer.clone(), once()).await.unwrap_err();
-    assert_eq!(hung.elapsed(), secs(165));
-    sleep(secs(10 * 60)).await;
-    assert_eq!(cut_after(&layer).await, 110);
-    sleep(secs(10 * 60)).await;
-    assert_eq!(cut_after(&layer).await, 10);
-
-    slow().via(layer.clone(), once()).await.unwrap();
-    sleep(secs(21 * 60)).await;
-    assert_eq!(cut_after(&layer).await, 10);
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_post_a_slow_source_and_an_idle_caller_do_not_make_a_host_slow() {
-    let layer = steady();
-    mock([status(200).after(secs(55))]).via(layer.clone(), post()).await.unwrap();
-    let late = streamed([data("a"), Piece::Pause(secs(55)), data("b")]);
-    mock([status(200)]).via(layer.clone(), put(late)).await.unwrap();
-    let mut idle = Box::pin(layer.layer(mock([status(200).after(secs(1))])).send(get()));
-    assert!(futures_util::poll!(&mut idle).is_pending());
-    sleep(secs(55)).await;
-    idle.await.unwrap();
-    assert_eq!(cut_after(&layer).await, 10);
-}
-
-#[tokio::test(start_paused = true)]
-async fn uploads_that_share_a_link_get_more_time_up_to_ten_minutes() {
-    let upload = || put(Full::new(pattern(1 << 20)));
-    for (step, arrives) in [(status(200).after(secs(400)), true), (hang(), false)] {
-        let server = mock([step]);
-        let client = steady().layer(server.clone());
-        let results = futures_util::future::join_all((0..100).map(|_| client.send(upload()))).await;
-        let arrived = results.iter().filter(|result| result.is_ok()).count();
-        assert_eq!(arrived, if arrives { 100 } else { 0 });
-        assert!(server.elapsed() < secs(1100) && server.sent() < 140, "{:?}", server.elapsed());
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_cut_gets_its_retry_however_long_the_backoff() {
-    let server = mock([hang(), status(200)]);
-    server.via(steady().base_delay(secs(100)).deadline(secs(24)), get()).await.unwrap();
-    assert_eq!(server.times(), [0, 17_000]);
-}
-
 #[tokio::test(start_paused = true)]
 async fn a_deadline_is_the_reason_even_with_no_retries_left() {
     let layer = steady().retries(0).deadline(secs(5));
@@ -251,44 +170,4 @@ async fn an_attempt_that_nobody_polls_is_not_silent() {
     assert!(futures_util::poll!(&mut call).is_pending());
     sleep(secs(500)).await;
     call.await.unwrap();
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_slow_answer_does_not_cost_hung_calls_their_retry() {
-    let layer = steady();
-    let answer = async |step: Step| {
-        _ = mock([step]).via(layer.clone().retries(0), get()).await;
-    };
-    answer(status(504).after(secs(60))).await;
-    assert_eq!(cut_after(&layer).await, 10, "a gateway's timeout is not an answer");
-
-    answer(status(200).after(secs(25))).await;
-    assert_eq!(cut_after(&layer.clone().deadline(secs(60))).await, 20);
-    for _ in 0..18 {
-        answer(status(200)).await;
-    }
-    assert_eq!(cut_after(&layer).await, 50);
-    assert_eq!(cut_after(&layer).await, 10, "twenty quick answers have come since");
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_slow_write_lands_before_the_callers_next_one() {
-    for method in [Method::PUT, Method::DELETE] {
-        let (sent, landed) = (Log::new(), Log::new());
-        let server = service_fn(|request: Request<Body>| {
-            let (version, landed) = (*request.extensions().get::<u8>().unwrap(), landed.clone());
-            let takes = secs(if sent.push(()) == 0 { 12 } else { 0 });
-            // The work goes on if its client leaves.
-            let work = tokio::spawn(async move {
-                sleep(takes).await;
-                landed.push(version);
-            });
-            async { work.await.map(|()| Response::new(Body::empty())) }
-        });
-        let client = steady().layer(server);
-        client.send(with(request(method, "http://a.test/", Body::empty()), 1u8)).await.unwrap();
-        client.send(with(put(Body::empty()), 2u8)).await.unwrap();
-        sleep(secs(60)).await;
-        assert_eq!(landed.take(), [1, 2]);
-    }
 }

@@ -68,7 +68,7 @@ fn attempts_that_hang_are_retried_while_fewer_than_half_do() {
 }
 
 #[test]
-fn a_slow_route_on_a_quick_host_is_seldom_cut() {
+fn a_slow_route_on_a_quick_host_is_seldom_copied() {
     let run = run(World::poisson(20.0, 300.0, 1), RetryLayer::default, |mut hit| {
         hit.answer_in(200, if hit.call % 2 == 0 { 60.0 } else { 0.02 })
     });
@@ -97,7 +97,7 @@ fn the_calls_that_several_breakers_held_back_do_not_stall_the_host_again() {
 }
 
 #[test]
-fn cuts_do_not_overload_a_slow_pool_of_workers() {
+fn copies_do_not_overload_a_slow_pool_of_workers() {
     for (workers, job, calls) in [(1, 25.0, 4), (1, 12.0, 8), (1, 5.0, 20), (4, 30.0, 12)] {
         let run = run(World::batch(calls, calls, 1), RetryLayer::default, pool(workers, job));
         assert!(run.lost() == 0.0 && run.attempts.len() <= calls + 3, "{workers} x {job} s");
@@ -152,8 +152,8 @@ fn a_host_that_is_slow_to_fail_is_not_taken_for_one_that_is_slow_to_answer() {
 }
 
 #[test]
-fn a_breaker_opens_at_a_host_that_hangs_before_any_call_has_timed_out() {
-    let layer = || RetryLayer::default().circuit_breaker();
+fn a_breaker_opens_at_a_host_that_hangs_once_calls_time_out() {
+    let layer = || RetryLayer::default().circuit_breaker().deadline(secs(30));
     let run = run(World::poisson(10.0, 100.0, 1), layer, |_| Answer::new(200, 1000.0));
     assert!(run.calls.iter().filter(|call| call.at > 60.0 && call.attempts > 0).count() < 40);
 }

@@ -11,14 +11,14 @@ use std::{
     time::Duration,
 };
 
-use http::{HeaderName, Request, Response};
+use http::{Request, Response};
 use tonic::{Code, Status, body::Body};
 use tower::{BoxError, Service, timeout::error::Elapsed};
 
 use self::policy::Codes;
 use super::tower::{Retry, not_ready};
 use crate::{
-    call::{Client, Config, Driver, Limits, ResendCount, Setup, Transport},
+    call::{Client, Config, Driver, Limits, ResendCount, Setup, Transport, take_ready},
     error::RetryError,
     layer::RetryLayer,
     policy::Policy,
@@ -26,8 +26,6 @@ use crate::{
     stats::StopReason,
     time::Time,
 };
-
-const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 
 /// Takes the policy's place in the layer that [`RetryLayer::grpc`] makes.
 #[derive(Clone, Debug)]
@@ -111,7 +109,7 @@ where
 
     fn call(&mut self, mut request: Request<Body>) -> Self::Future {
         let (settings, grpc) = (&self.setup.config.settings, &*self.setup.policy);
-        let timeout = request.headers().get(TIMEOUT).and_then(timeout::parse);
+        let timeout = timeout::of(request.headers());
         let mut options = RetryOptions::of(request.extensions());
         options.deadline = options.deadline.or(settings.deadline).into_iter().chain(timeout).min();
         options.safe_to_repeat =
@@ -120,32 +118,11 @@ where
 
         let deadline = options.deadline.filter(|&deadline| deadline != Duration::MAX);
         let channel = Channel {
-            retry: self.clone(),
+            retry: Retry { inner: take_ready(&mut self.inner), setup: self.setup.clone() },
             deadline: deadline.map_or(Time::Never, |d| Time::now() + d),
         };
-        let driver = Driver::open(
-            channel,
-            limits,
-            request,
-            |_| Poll::Ready(Ok(())),
-            |_, mut request| {
-                if deadline != timeout {
-                    tell_time_left(&mut request, deadline);
-                }
-                self.inner.call(request)
-            },
-        );
-        if driver.is_held_back() {
-            // What this instance has reserved may be what the clone will need.
-            self.inner = self.inner.clone();
-        }
+        let driver = Driver::open(channel, limits, request, |_| Poll::Ready(Ok(())));
         Box::pin(futures_util::TryFutureExt::map_err(driver, into_status))
-    }
-}
-
-fn tell_time_left(request: &mut Request<Body>, left: Option<Duration>) {
-    if let Some(left) = left.and_then(timeout::format) {
-        _ = request.headers_mut().try_insert(TIMEOUT, left);
     }
 }
 
@@ -162,7 +139,7 @@ impl<S> Channel<S> {
 
 impl<S, R> Transport for Channel<S>
 where
-    S: Service<Request<Body>, Response = Response<R>, Error: Into<BoxError>>,
+    S: Service<Request<Body>, Response = Response<R>, Error: Into<BoxError>> + Clone,
     R: http_body::Body,
 {
     type Body = Body;
@@ -181,11 +158,17 @@ where
         self.retry.inner.poll_ready(cx).map_err(Into::into)
     }
 
+    fn release_readiness(&mut self) {
+        self.retry.inner = self.retry.inner.clone();
+    }
+
     fn send(&mut self, mut request: Request<Body>) -> S::Future {
         if let Some(&ResendCount(earlier)) = request.extensions().get() {
             _ = request.headers_mut().try_insert("grpc-previous-rpc-attempts", earlier.into());
         }
-        tell_time_left(&mut request, self.time_left());
+        if let Some(left) = self.time_left() {
+            timeout::tell(request.headers_mut(), left);
+        }
         self.retry.inner.call(request)
     }
 

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use http::HeaderValue;
+use http::{HeaderMap, HeaderName, HeaderValue};
 
+const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 const MAX_DIGITS: u32 = 8;
 const UNITS: [(char, Duration); 6] = [
     ('n', Duration::from_nanos(1)),
@@ -13,6 +14,19 @@ const UNITS: [(char, Duration); 6] = [
     ('M', Duration::from_secs(60)),
     ('H', Duration::from_secs(60 * 60)),
 ];
+
+pub(super) fn of(headers: &HeaderMap) -> Option<Duration> {
+    parse(headers.get(TIMEOUT)?)
+}
+
+/// Says how much time is `left`, unless the header is still true to a millisecond.
+pub(super) fn tell(headers: &mut HeaderMap, left: Duration) {
+    if of(headers).is_none_or(|told| told.abs_diff(left) >= Duration::from_millis(1))
+        && let Some(left) = format(left)
+    {
+        _ = headers.try_insert(TIMEOUT, left);
+    }
+}
 
 pub(super) fn parse(value: &HeaderValue) -> Option<Duration> {
     let text = value.to_str().ok()?;

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use futures_util::{TryFutureExt, future::BoxFuture, lock::Mutex};
+use futures_util::{FutureExt, TryFutureExt, future::BoxFuture, lock::Mutex};
 use http::Extensions;
 use reqwest::{Request, Response};
 use reqwest_middleware::{
@@ -41,17 +41,20 @@ macro_rules! handle {
 /// A request's own `timeout` becomes its attempt timeout.
 impl<P: Policy + Send + Sync + 'static> Middleware for RetryLayer<P> {
     handle!(|layer, request, extensions, next| {
-        retry(&layer.setup, translate(request, extensions, next), true).map_err(Error::middleware)
+        let (translated, shared) = translate(request, extensions, next);
+        retry(&layer.setup, translated, true)
+            .map(move |result| result.map(|won| adopt(won, &shared)).map_err(Error::middleware))
     });
 }
 
 /// Add it after the [`RetryLayer`].
 impl Middleware for HedgeLayer {
     handle!(|layer, request, extensions, next| {
-        let translated = translate(request, extensions, next);
+        let (translated, shared) = translate(request, extensions, next);
         async move {
             let (request, _, mut chain) = translated?;
-            layer.send(&mut chain, request).await.map_err(unbox)
+            let won = layer.send(&mut chain, request).await.map_err(unbox)?;
+            Ok(adopt(won, &shared))
         }
     });
 }
@@ -104,30 +107,56 @@ impl Middleware for Resuming {
     });
 }
 
-/// The request, and the rest of the chain as a service.
+/// The chain's extensions. An attempt borrows them for as long as it lives.
+type Shared<'a> = Arc<Mutex<&'a mut Extensions>>;
+
+/// On the response of an attempt that ran beside another, and so wrote to extensions of its own.
+#[derive(Clone)]
+struct OwnExtensions(Extensions);
+
+/// The request with the rest of the chain as a service, and the chain's extensions.
 #[inline(always)]
 fn translate<'a>(
     request: Request,
     extensions: &'a mut Extensions,
     next: Next<'a>,
-) -> Translated<impl Attempts + 'a> {
-    let (request, mut translator) = Translator::new(request, extensions)?;
-    let (timeout, shared) = (translator.timeout, Arc::new(Mutex::new(extensions)));
-    let service = service_fn(move |request: http::Request<reqwest::Body>| {
-        // Each attempt borrows the extensions for as long as it lives. A hedge beside it gets a copy.
-        let mut shared = shared.try_lock_owned().ok_or_else(|| request.extensions().clone());
-        let resends = request.extensions().get::<ResendCount>().copied();
-        let (request, next) = (translator.translate(request), next.clone());
-        async move {
-            let extensions = shared.as_mut().map_or_else(|copy| copy, |shared| &mut ***shared);
-            match resends {
-                Some(resends) => extensions.insert(resends),
-                None => extensions.remove(),
-            };
-            Ok(next.run(request?, extensions).await?)
-        }
+) -> (Translated<impl Attempts + 'a>, Shared<'a>) {
+    let (translated, shared) =
+        (Translator::new(request, extensions), Arc::new(Mutex::new(extensions)));
+    let lent = shared.clone();
+    let translated = translated.map(|(request, mut translator)| {
+        let timeout = translator.timeout;
+        let service = service_fn(move |request: http::Request<reqwest::Body>| {
+            let mut lent = lent.try_lock_owned().ok_or_else(|| request.extensions().clone());
+            let resends = request.extensions().get::<ResendCount>().copied();
+            let (request, next) = (translator.translate(request), next.clone());
+            async move {
+                let extensions = lent.as_mut().map_or_else(|own| own, |lent| &mut ***lent);
+                match resends {
+                    Some(resends) => extensions.insert(resends),
+                    None => extensions.remove(),
+                };
+                let mut response = next.run(request?, extensions).await?;
+                if let Err(own) = lent {
+                    response.extensions_mut().insert(OwnExtensions(own));
+                }
+                Ok(response)
+            }
+        });
+        (request, timeout, service)
     });
-    Ok((request, timeout, service))
+    (translated, shared)
+}
+
+/// Makes the chain's extensions those of the attempt that `won`.
+#[inline]
+fn adopt(mut won: Response, shared: &Shared<'_>) -> Response {
+    if let Some(OwnExtensions(own)) = won.extensions_mut().remove()
+        && let Some(mut shared) = shared.try_lock()
+    {
+        **shared = own;
+    }
+    won
 }
 
 /// Gives an error from below its own type back.

@@ -18,7 +18,7 @@ use tower_http::follow_redirect::RequestUri;
 use self::translate::to_http;
 use crate::{
     buffer::BufferResponseLayer,
-    call::{Client, Driver, Limits, ServiceTransport, Setup, Transport},
+    call::{Client, Driver, Limits, ServiceTransport, Setup},
     error::RetryError,
     layer::RetryLayer,
     policy::Policy,
@@ -77,11 +77,7 @@ where
     let limits = Limits::new(Client::Opaque, &setup.config.settings, &options, &mut request);
     let transport = ServiceTransport::new(setup, service.map_err(translate::without_url));
     let ready = |_: &mut _| if is_ready { Poll::Ready(Ok(())) } else { Poll::Pending };
-    let mut driver = Driver::open(transport, limits, request, ready, Transport::send);
-    if is_ready && driver.is_held_back() {
-        driver.transport_mut().release_readiness();
-    }
-    Either::Left(driver)
+    Either::Left(Driver::open(transport, limits, request, ready))
 }
 
 async fn buffer(

@@ -1,7 +1,6 @@
 //! The layers as tower services around a plain `reqwest::Client`.
 
 use std::{
-    mem,
     pin::Pin,
     task::{Context, Poll},
 };
@@ -17,6 +16,7 @@ use super::{
 };
 use crate::{
     buffer::BufferResponse,
+    call::take_ready,
     clients::tower::{Retry, not_ready},
     error::{BoxFuture, RetryError},
     hedge::Hedge,
@@ -29,12 +29,6 @@ type Retrying = Pin<Box<dyn Future<Output = Result<Response, RetryError>> + Send
 fn translate<S>(request: Request, inner: S) -> Translated<AsHttp<S>> {
     let (request, translator) = Translator::new(request, &Extensions::new())?;
     Ok((request, translator.timeout, AsHttp { inner, translator }))
-}
-
-/// Takes the instance that was made ready, and leaves a clone.
-fn take_ready<S: Clone>(service: &mut S) -> S {
-    let clone = service.clone();
-    mem::replace(service, clone)
 }
 
 impl<S, P> Retry<S, P>
