@@ -76,12 +76,6 @@ impl Contender {
         move |server, seed| self.wrap(server, Some(timeout), seed)
     }
 
-    /// Makes clients that cut a silent attempt: ours by its default rules, and a peer after 10 s.
-    pub fn cutting_hangs(self) -> impl Fn(Client, u64) -> Client {
-        let is_ours = matches!(self, Ours | OursWithoutPasses | Throttled | WithBreaker);
-        move |server, seed| self.wrap(server, (!is_ours).then_some(secs(10)), seed)
-    }
-
     fn wrap(self, server: Client, timeout: Option<Duration>, seed: u64) -> Client {
         let timed = timeout
             .map_or(server.clone(), |timeout| Client::new(Timeout::new(server.clone(), timeout)));

@@ -7,7 +7,7 @@ use rand::RngExt;
 
 use crate::{
     Scenario,
-    world::{Bucket, Hit, World, pool, stalling},
+    world::{Bucket, World, stalling},
 };
 
 /// Attempts for each call, and the mean time to fail after the first 20 s.
@@ -111,26 +111,6 @@ pub fn broken_route(status: u16) -> Scenario {
             hit.answer(if hit.call % 10 < 3 { status } else { flaky })
         });
         vec![run.success(|call| call.id % 10 >= 3)]
-    })
-}
-
-/// A share of attempts never get an answer. The peers time out after 10 s, as our default first does.
-pub fn hanging(rate: f64, share: f64) -> Scenario {
-    Box::new(move |who, seed, _| {
-        let server = move |mut hit: Hit<'_>| {
-            let latency = if hit.rng.random_bool(share) { 1000.0 } else { 0.02 };
-            hit.answer_in(200, latency)
-        };
-        let run = World::poisson(rate, 30_000.0 / rate, seed).run(who.cutting_hangs(), server);
-        vec![run.success(|_| true), run.load()]
-    })
-}
-
-/// Four workers that take 25 s for a job, at 60% load. The peers have no timeout.
-pub fn slow_pool() -> Scenario {
-    Box::new(|who, seed, _| {
-        let run = World::poisson(0.096, 10_000.0, seed).run(who.untimed(), pool(4, 25.0));
-        vec![run.success(|_| true), run.load()]
     })
 }
 

@@ -1,6 +1,6 @@
 //! Outcomes under faults, for the real crates over simulated servers: `scenarios [PART [FIRST_SEED]]`.
 //!
-//! The parts are faults, budgets, limits, replicas, hedging, worlds and plots, which run by default on
+//! The parts are faults, budgets, silence, limits, replicas, hedging, worlds and plots, which run by default on
 //! tokio's paused clock, and peers, which takes about a quarter of an hour on the real one.
 
 mod aws;
@@ -12,6 +12,7 @@ mod plain;
 mod plot;
 mod random;
 mod replicas;
+mod silence;
 mod world;
 
 use benches::table;
@@ -96,8 +97,6 @@ fn print_faults(seeds: &Seeds, with_peers: bool) {
         ("200 at once, each fails once: % success", each_fails_once(200)),
         ("Beside a route that answers 500", broken_route(500)),
         ("Beside a route that answers 429", broken_route(429)),
-        ("45% hang at 100/s: % success / load", hanging(100.0, 0.45)),
-        ("Four slow workers: % success / load", slow_pool()),
         ("One caller, 30% time out", sequential_timeouts()),
         ("10 s stall: seconds to recover", stall(1)),
         ("The same over 10 clients", stall(10)),
@@ -172,10 +171,11 @@ fn main() {
     let (part, first) = (std::env::args().nth(1), std::env::args().nth(2));
     let first: u64 = first.map_or(20_000, |seed| seed.parse().expect("the seed is a number"));
     let seeds = &(first..first + 5);
-    let all = ["faults", "budgets", "limits", "replicas", "hedging", "worlds", "plots"];
+    let all = ["faults", "budgets", "silence", "limits", "replicas", "hedging", "worlds", "plots"];
     for part in part.as_deref().map_or(all.to_vec(), |part| vec![part]) {
         match part {
             "faults" | "budgets" => print_faults(seeds, part == "budgets"),
+            "silence" => silence::print(seeds),
             "limits" => print_limits(seeds),
             "replicas" => replicas::print(seeds),
             "hedging" => hedging::print(seeds),

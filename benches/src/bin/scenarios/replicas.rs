@@ -29,7 +29,7 @@ fn hedged(server: Client, seed: u64) -> Client {
     ours(Client::new(HedgeLayer::default().layer(server)), seed)
 }
 
-/// The less loaded of two, with the timeout at which ours cuts a first attempt.
+/// The less loaded of two, with a timeout when ours sends its first copy.
 pub fn tower(server: Client, seed: u64) -> Client {
     let member = |uri: &'static str| {
         let address = move |mut request: Req| {
