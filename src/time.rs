@@ -3,6 +3,10 @@
 use std::{
     ops::{Add, Sub},
     pin::{Pin, pin},
+    sync::{
+        LazyLock,
+        atomic::{AtomicI64, Ordering::Relaxed},
+    },
     task::{Context, Poll},
     time::Duration,
 };
@@ -23,20 +27,43 @@ pub(crate) const LATE: Duration = Duration::from_secs(1);
 /// the timers from being polled.
 pub(crate) const FRAMES_PER_POLL: usize = 128;
 
-/// A point in time whose arithmetic saturates, so that every setting is usable.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Time {
-    /// The time of something that has not happened yet, as in "last refusal".
-    #[default]
-    LongAgo,
-    At(Instant),
-    Never,
+static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+/// A point in time whose arithmetic saturates, so that every setting is usable. It counts
+/// microseconds, which is half the size of an `Instant`, quicker to add to, and fits in an atomic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Time(i64);
+
+impl Default for Time {
+    fn default() -> Self {
+        Self::LONG_AGO
+    }
 }
 
 impl Time {
+    /// The time of something that has not happened yet, as in "last refusal".
+    pub(crate) const LONG_AGO: Self = Self(i64::MIN);
+    pub(crate) const NEVER: Self = Self(i64::MAX);
+
     #[inline]
     pub(crate) fn now() -> Self {
-        Self::At(Instant::now())
+        let (epoch, now) = (*EPOCH, Instant::now());
+        // A paused clock may be behind the one that gave the epoch.
+        Self(match now.checked_duration_since(epoch) {
+            Some(since) => micros(since),
+            None => -micros(epoch - now + Duration::from_nanos(999)),
+        })
+    }
+
+    #[inline]
+    fn is_finite(self) -> bool {
+        self != Self::LONG_AGO && self != Self::NEVER
+    }
+
+    #[inline]
+    fn instant(self) -> Instant {
+        let offset = Duration::from_micros(self.0.unsigned_abs());
+        if self.0 < 0 { *EPOCH - offset } else { *EPOCH + offset }
     }
 
     /// For how long nobody was polling, or the process was frozen, if a timer that was `due`
@@ -51,10 +78,10 @@ impl Add<Duration> for Time {
 
     #[inline]
     fn add(self, wait: Duration) -> Self {
-        match self {
-            _ if wait >= FOREVER => Self::Never,
-            Self::At(instant) => Self::At(instant + wait),
-            _ => self,
+        match self.is_finite() {
+            _ if wait >= FOREVER => Self::NEVER,
+            true => Self(self.0 + micros(wait)),
+            false => self,
         }
     }
 }
@@ -64,11 +91,36 @@ impl Sub for Time {
 
     #[inline]
     fn sub(self, earlier: Self) -> Duration {
-        match (self, earlier) {
-            (Self::At(instant), Self::At(earlier)) => instant - earlier,
-            _ if self > earlier => Duration::MAX,
-            _ => Duration::ZERO,
+        match self.is_finite() && earlier.is_finite() {
+            _ if self <= earlier => Duration::ZERO,
+            true => Duration::from_micros(self.0.abs_diff(earlier.0)),
+            false => Duration::MAX,
         }
+    }
+}
+
+#[inline]
+fn micros(duration: Duration) -> i64 {
+    duration.as_secs() as i64 * 1_000_000 + i64::from(duration.subsec_micros())
+}
+
+/// A time that calls share without a lock.
+pub(crate) struct AtomicTime(AtomicI64);
+
+impl Default for AtomicTime {
+    fn default() -> Self {
+        Self(AtomicI64::new(Time::LONG_AGO.0))
+    }
+}
+
+impl AtomicTime {
+    #[inline]
+    pub(crate) fn get(&self) -> Time {
+        Time(self.0.load(Relaxed))
+    }
+
+    pub(crate) fn set(&self, time: Time) {
+        self.0.store(time.0, Relaxed);
     }
 }
 
@@ -86,9 +138,9 @@ impl Timer {
     #[inline]
     pub(crate) fn poll(self: Pin<&mut Self>, at: Time, cx: &mut Context<'_>) -> Poll<()> {
         let (mut slot, at) = match at {
-            Time::LongAgo => return Poll::Ready(()),
-            Time::At(at) => (self.project().sleep, at),
-            Time::Never => return Poll::Pending,
+            Time::LONG_AGO => return Poll::Ready(()),
+            Time::NEVER => return Poll::Pending,
+            at => (self.project().sleep, at.instant()),
         };
         match slot.as_mut().as_pin_mut() {
             Some(sleep) if sleep.deadline() != at => sleep.reset(at),

@@ -96,7 +96,7 @@ pub(super) struct Opening {
 impl Opening {
     #[inline(always)]
     pub(super) fn new(head: RequestHead, limits: Limits) -> Self {
-        Self { head, limits, started: Time::LongAgo }
+        Self { head, limits, started: Time::LONG_AGO }
     }
 
     /// Whether the first attempt may simply go, with nobody to ask and nobody to tell.
@@ -114,7 +114,7 @@ impl Opening {
     /// Starts the clock, the first time that the call is polled. Says whether it did.
     #[inline]
     pub(super) fn start(&mut self, now: impl FnOnce() -> Time) -> bool {
-        let is_first = self.started == Time::LongAgo;
+        let is_first = self.started == Time::LONG_AGO;
         if is_first {
             self.started = now();
         }
@@ -130,9 +130,9 @@ impl Opening {
     /// below may be long and healthy.
     #[inline]
     fn deadline(&self) -> Time {
-        match (self.limits.deadline, self.started) {
-            (Some(deadline), Time::At(_)) => self.started + deadline,
-            _ => Time::Never,
+        match self.limits.deadline {
+            Some(deadline) if self.started != Time::LONG_AGO => self.started + deadline,
+            _ => Time::NEVER,
         }
     }
 
@@ -284,7 +284,7 @@ impl Call {
             Refusal::CircuitOpen => StopReason::CircuitOpen,
             Refusal::TooLate(wait) => {
                 self.record.named_delay = Some(wait);
-                let has_deadline = self.deadline() != Time::Never;
+                let has_deadline = self.deadline() != Time::NEVER;
                 if has_deadline { StopReason::Deadline } else { StopReason::RateLimited }
             }
             _ if self.tries == 0 && config.settings.throttle => StopReason::RateLimited,
@@ -398,7 +398,7 @@ impl Call {
     ) -> Watch {
         let (config, deadline) = (transport.config(), self.deadline());
         match self.flights.len() {
-            0 => return Watch::Until(Time::Never),
+            0 => return Watch::Until(Time::NEVER),
             // The attempt that took the body's error has ended, and the others can only fail.
             _ if !is_idle && body.upload.has_failed() => return Watch::BodyFailed,
             _ if body.upload.failed_unnoticed(cx) => return Watch::BodyFailed,
@@ -473,7 +473,7 @@ impl Call {
             || !body.can_overlap()
         {
             self.route.drop_plan();
-            return Err(Time::Never);
+            return Err(Time::NEVER);
         }
         self.previous = newest.number;
         self.route.plan_copy(&newest.leg);
@@ -490,7 +490,7 @@ impl Call {
             Answer::Wait(until) => Err(until),
             Answer::Refused(_) => {
                 self.route.drop_plan();
-                Err(Time::Never)
+                Err(Time::NEVER)
             }
         }
     }
@@ -710,7 +710,7 @@ impl Call {
             name = flight.leg.name(head);
             self.record.attempt_abandoned(name.as_deref());
         }
-        let elapsed = if *started == Time::LongAgo { Duration::ZERO } else { now - *started };
+        let elapsed = if *started == Time::LONG_AGO { Duration::ZERO } else { now - *started };
         let stats = self.record.close(reason, self.attempts, elapsed, now);
         self.route.close();
         self.record

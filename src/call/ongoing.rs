@@ -153,7 +153,7 @@ impl<T: Transport> Driving<'_, T> {
             }
             let look_at = self.watch(cx, now);
             if has_sent && !matches!(self.ongoing.next, Next::Nothing) {
-                break Time::LongAgo;
+                break Time::LONG_AGO;
             }
             match self.advance(cx, now) {
                 Advanced::Sent => has_sent = true,
@@ -262,7 +262,7 @@ impl<T: Transport> Driving<'_, T> {
                 now,
             );
         }
-        Time::Never
+        Time::NEVER
     }
 
     /// Goes through the steps of [`Next`] for as long as none has to wait.
@@ -320,7 +320,7 @@ impl<T: Transport> Driving<'_, T> {
                     return Advanced::Waits(*until);
                 }
                 Next::Nothing | Next::Stop(_) if call.flights() > 0 => {
-                    return Advanced::Waits(Time::Never);
+                    return Advanced::Waits(Time::NEVER);
                 }
                 _ => match self.give_up(now) {
                     Some(output) => return Advanced::Over(output),

@@ -138,7 +138,7 @@ impl Stopwatch {
         let wait = wait.max(slowness.saturating_mul(2));
         let due = self.newest_since + self.allowance + wait;
         self.last_look = now;
-        self.next_look = (now + OVERDUE).min(ends).min(if now < due { due } else { Time::Never });
+        self.next_look = (now + OVERDUE).min(ends).min(if now < due { due } else { Time::NEVER });
         if now < due || waits_for_source { Reading::InTime } else { Reading::Overdue(wait) }
     }
 }

@@ -85,7 +85,7 @@ impl<B: Replayable> Race<B> {
         // `Err` is the first copy's result, if it came before a hedge was due.
         let due = match select(
             first.as_mut(),
-            pin!(time::wait_until(delay.map_or(Time::Never, |delay| started + delay))),
+            pin!(time::wait_until(delay.map_or(Time::NEVER, |delay| started + delay))),
         )
         .await
         {

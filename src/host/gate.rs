@@ -266,14 +266,14 @@ mod tests {
             throttle: false,
             patience: Duration::from_secs(10),
             backoff: Duration::ZERO,
-            deadline: Time::Never,
+            deadline: Time::NEVER,
         };
         let (gates, key, now) = (Table::<Gate<Health>>::default(), Key::unique(), Time::now());
         gates.update(key, |gate| {
             gate.calls = 999_999;
             for _ in 0..gate.calls {
                 let place = gate.queue.next_place(Health::rank(&ask));
-                gate.queue.wait(place, Waker::noop(), Time::Never);
+                gate.queue.wait(place, Waker::noop(), Time::NEVER);
             }
         });
         let join = || Ticket::new(key).ask(&gates, &ask, Some(Waker::noop()), now);

@@ -37,7 +37,7 @@ pub(crate) struct Health {
 
 impl Health {
     pub(super) fn failed_lately(&self) -> bool {
-        self.last_news != Time::LongAgo && self.successes_in_a_row < PLAINLY_WELL
+        self.last_news != Time::LONG_AGO && self.successes_in_a_row < PLAINLY_WELL
     }
 
     /// Whether the host has used up the tokens for overload while it was also answering.
@@ -56,7 +56,7 @@ impl Health {
         match ask.lane {
             // These waited for the circuit to close, and must not all arrive at once.
             Lane::First => false,
-            _ if !ask.budget || self.last_news == Time::LongAgo => true,
+            _ if !ask.budget || self.last_news == Time::LONG_AGO => true,
             // Each client of a fleet is a lone caller, and their passes would keep a slow host down.
             Lane::Timeout if is_slow => false,
             // The retries that are still out have been taken, by a host that is slow to answer.
@@ -110,7 +110,7 @@ impl Rules for Health {
             return Ok(Permit::Token(ask.lane));
         }
         if ask.passes == 0 && ask.lane != Lane::First {
-            return Err(Time::Never);
+            return Err(Time::NEVER);
         }
         // A probe will probably fail, which wastes a call's last retry, or a turn at a rate limit.
         let least = if ask.is_last || at_limit { COSTLY_PROBE_EVERY } else { Duration::ZERO };
@@ -142,7 +142,7 @@ impl Rules for Health {
                 self.bad_news_due.max(now + NO_BAD_NEWS.max(took.saturating_add(took / 2)));
             return self.breaker.failed(report.member, now);
         }
-        if self.last_news != Time::LongAgo {
+        if self.last_news != Time::LONG_AGO {
             self.last_news = now;
         }
         // An answer that outlasts the limit shows that the timeouts were another caller's.

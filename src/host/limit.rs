@@ -78,8 +78,8 @@ impl Limit {
             searching: true,
             inferred: true,
             first_turn_since_cut: None,
-            last_turn: Time::LongAgo,
-            paused_until: if report.throttle { now + delay } else { Time::LongAgo },
+            last_turn: Time::LONG_AGO,
+            paused_until: if report.throttle { now + delay } else { Time::LONG_AGO },
             spares: Spares(0),
             reprieves: Spares(0),
             closed_since: None,
@@ -160,7 +160,7 @@ impl Limit {
 
     /// The waiting calls have reason to hope until then.
     pub(super) fn window_ends(&self) -> Time {
-        self.closed_since.map_or(Time::LongAgo, |since| since + LONGEST_WINDOW)
+        self.closed_since.map_or(Time::LONG_AGO, |since| since + LONGEST_WINDOW)
     }
 
     /// Since when the host has been closed, if that is too long for a bucket and not for a window.

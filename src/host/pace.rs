@@ -40,7 +40,7 @@ impl Pace {
 
     /// Until when nothing is sent.
     pub(super) fn paused_until(&self) -> Time {
-        let paused = self.limit.as_ref().map_or(Time::LongAgo, |limit| limit.paused_until);
+        let paused = self.limit.as_ref().map_or(Time::LONG_AGO, |limit| limit.paused_until);
         paused.max(self.quota.used_up_until())
     }
 
@@ -89,7 +89,7 @@ impl Rules for Pace {
         let pause = self.paused_until() - now;
         let queue = self.limit.as_ref().map_or(Duration::ZERO, |limit| limit.time_for(ahead));
         let too_late = match ask.deadline {
-            Time::Never => pause > LONGEST_WAIT,
+            Time::NEVER => pause > LONGEST_WAIT,
             deadline => now + pause + queue >= deadline,
         };
         too_late.then_some(Refusal::TooLate(pause.saturating_add(queue)))
@@ -139,7 +139,7 @@ impl Rules for Pace {
     fn last_served(&self) -> Time {
         let turn = self.limit.as_ref().map_or(Duration::ZERO, Limit::interval);
         let slow_turn = if turn > USUAL_DELAY { turn } else { Duration::ZERO };
-        let window_ends = self.limit.as_ref().map_or(Time::LongAgo, Limit::window_ends);
+        let window_ends = self.limit.as_ref().map_or(Time::LONG_AGO, Limit::window_ends);
         (self.last_served + slow_turn).max(self.quota.reset).max(window_ends)
     }
 
@@ -149,7 +149,7 @@ impl Rules for Pace {
     }
 
     fn remembers(&self) -> bool {
-        self.last_news != Time::LongAgo
+        self.last_news != Time::LONG_AGO
     }
 
     fn is_stale(&self, now: Time) -> bool {

@@ -93,7 +93,7 @@ impl Queue {
     /// Hears that the host has served a call.
     pub(super) fn served(&mut self, now: Time) {
         if !self.crowded {
-            self.last_refusal = Time::LongAgo;
+            self.last_refusal = Time::LONG_AGO;
         }
         // A pool of workers makes a queue that wobbles, so a record needs a margin.
         if self.len() > self.record.len + 2 {
@@ -132,7 +132,7 @@ mod tests {
         (0..20).find(|&second| {
             while queue.len() < 1000 + step * second as usize {
                 let place = queue.next_place((0, 0));
-                queue.wait(place, Waker::noop(), Time::Never);
+                queue.wait(place, Waker::noop(), Time::NEVER);
             }
             let now = start + Duration::from_secs(second);
             queue.served(now);

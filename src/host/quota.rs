@@ -21,13 +21,13 @@ impl Allowance {
     /// Whether one more attempt fits beside those `in_flight`, or else when the quota is reset.
     pub(super) fn admit(&self, in_flight: u32, now: Time) -> Result<(), Time> {
         let (left, reset) =
-            if now < self.reset { (self.left, self.reset) } else { (self.size, Time::Never) };
+            if now < self.reset { (self.left, self.reset) } else { (self.size, Time::NEVER) };
         if self.size == 0 || left > u64::from(in_flight) { Ok(()) } else { Err(reset) }
     }
 
     /// When the quota is reset, if nothing is left of it.
     pub(super) fn used_up_until(&self) -> Time {
-        if self.left == 0 { self.reset } else { Time::LongAgo }
+        if self.left == 0 { self.reset } else { Time::LONG_AGO }
     }
 
     pub(super) fn hear(&mut self, quota: Quota, sent: Time, now: Time) {

@@ -67,7 +67,7 @@ impl Rules for Silence {
             return Ok(Permit::Turn);
         }
         match self.last_free_call + FREE_CALL_EVERY {
-            _ if ask.passes == 0 => Err(Time::Never),
+            _ if ask.passes == 0 => Err(Time::NEVER),
             due if now < due => Err(due),
             _ => {
                 self.last_free_call = now;
@@ -89,7 +89,7 @@ impl Rules for Silence {
     }
 
     fn last_served(&self) -> Time {
-        Time::Never
+        Time::NEVER
     }
 
     fn expects_success(&self, _: Time) -> bool {
@@ -97,7 +97,7 @@ impl Rules for Silence {
     }
 
     fn remembers(&self) -> bool {
-        self.last_silence.max(self.last_slow) != Time::LongAgo
+        self.last_silence.max(self.last_slow) != Time::LONG_AGO
     }
 
     fn is_stale(&self, now: Time) -> bool {

@@ -100,6 +100,6 @@ impl Tokens {
     }
 
     pub(super) fn unprobe(&mut self) {
-        self.last_probe = Time::LongAgo;
+        self.last_probe = Time::LONG_AGO;
     }
 }

@@ -89,7 +89,7 @@ impl<'a> Attempt<'a> {
             request,
             outcome,
             moved_to: None,
-            deadline: Time::Never,
+            deadline: Time::NEVER,
             wall_clock: None,
             redirects_disabled: false,
             body_unread: false,
@@ -131,7 +131,7 @@ impl<'a> Attempt<'a> {
 
     /// The time from now until the call's [`deadline`](crate::RetryLayer::deadline), if one is set.
     pub fn time_left(&self) -> Option<Duration> {
-        (self.deadline != Time::Never).then(|| self.deadline - Time::now())
+        (self.deadline != Time::NEVER).then(|| self.deadline - Time::now())
     }
 
     /// The head of the response, if there was one.

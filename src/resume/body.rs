@@ -149,7 +149,7 @@ impl<R: Body<Error: Into<BoxError>>> ResumeBody<R> {
         let out_of_patience = self
             .dry_since
             .filter(|_| self.stalled.is_some())
-            .map_or(Time::Never, |dry| dry + patience);
+            .map_or(Time::NEVER, |dry| dry + patience);
         ready!(self.poll_timer((since + limit).min(out_of_patience), cx));
         self.waiting_since = None;
         if limit < patience {

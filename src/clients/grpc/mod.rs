@@ -119,7 +119,7 @@ where
         let deadline = options.deadline.filter(|&deadline| deadline != Duration::MAX);
         let channel = Channel {
             retry: Retry { inner: take_ready(&mut self.inner), setup: self.setup.clone() },
-            deadline: deadline.map_or(Time::Never, |d| Time::now() + d),
+            deadline: deadline.map_or(Time::NEVER, |d| Time::now() + d),
         };
         let driver = Driver::open(channel, limits, request, |_| Poll::Ready(Ok(())));
         Box::pin(futures_util::TryFutureExt::map_err(driver, into_status))
@@ -133,7 +133,7 @@ struct Channel<S> {
 
 impl<S> Channel<S> {
     fn time_left(&self) -> Option<Duration> {
-        (self.deadline != Time::Never).then(|| self.deadline - Time::now())
+        (self.deadline != Time::NEVER).then(|| self.deadline - Time::now())
     }
 }
 
