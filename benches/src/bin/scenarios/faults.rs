@@ -123,3 +123,19 @@ pub fn sequential_timeouts() -> Scenario {
         vec![run.success(|_| true)]
     })
 }
+
+/// One call in eight goes to a broken route, at a limit with room for little but first attempts.
+/// Gives the success of the others, for steady arrivals and for a batch.
+pub fn broken_route_at_a_limit() -> Scenario {
+    Box::new(|who, seed, _| {
+        let success = |world: World| {
+            let mut limit = Bucket::new(205.0, 205.0);
+            let run = world.run(who.untimed(), move |mut hit| match limit.admits(hit.at) {
+                true => hit.answer(if hit.call % 8 == 0 { 500 } else { 200 }),
+                false => hit.answer(429).header("retry-after", 1),
+            });
+            run.success(|call| call.id % 8 != 0)
+        };
+        vec![success(World::poisson(200.0, 60.0, seed)), success(World::batch(10_000, 200, seed))]
+    })
+}

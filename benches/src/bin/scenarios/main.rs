@@ -1,6 +1,6 @@
 //! Outcomes under faults, for the real crates over simulated servers: `scenarios [PART [FIRST_SEED]]`.
 //!
-//! The parts are faults, budgets, silence, limits, replicas, hedging, worlds and plots, which run by default on
+//! The parts are faults, budgets, silence, limits, vendors, replicas, hedging, worlds and plots, which run by default on
 //! tokio's paused clock, and peers, which takes about a quarter of an hour on the real one.
 
 mod aws;
@@ -13,12 +13,13 @@ mod plot;
 mod random;
 mod replicas;
 mod silence;
+mod vendors;
 mod world;
 
 use benches::table;
 use contenders::Contender::{self, *};
-use limits::BATCHES;
 use random::Drawn;
+use vendors::PLAIN_LIMITS;
 
 type Seeds = std::ops::Range<u64>;
 /// Gives its figures for a contender and a seed, on the paused clock or not.
@@ -71,6 +72,13 @@ fn compare(
     }
 }
 
+/// For a scenario with few calls.
+fn over_8_seeds(scenario: Scenario) -> Scenario {
+    Box::new(move |who, seed, paused| {
+        vec![mean((0..8).map(|n| scenario(who, seed * 8 + n, paused)[0]).collect())]
+    })
+}
+
 fn print_faults(seeds: &Seeds, with_peers: bool) {
     use faults::*;
     let rows = vec![
@@ -83,7 +91,7 @@ fn print_faults(seeds: &Seeds, with_peers: bool) {
         ("3 s blip, answers take 0.3 s", blip(200.0, 3.0, 0.3)),
         ("3 s blip, answers take 1 s", blip(200.0, 3.0, 1.0)),
         ("3 s blip, answers take 2 s", blip(200.0, 3.0, 2.0)),
-        ("3 s blip at 5/s", blip(5.0, 3.0, 0.02)),
+        ("3 s blip at 5/s, with 8 seeds for each", over_8_seeds(blip(5.0, 3.0, 0.02))),
         ("3 s blip at 20/s", blip(20.0, 3.0, 0.02)),
         ("3 s blip at 3000/s", blip(3000.0, 3.0, 0.02)),
         ("9 s blip, then shedding: % success", blip_then_shedding()),
@@ -97,6 +105,10 @@ fn print_faults(seeds: &Seeds, with_peers: bool) {
         ("200 at once, each fails once: % success", each_fails_once(200)),
         ("Beside a route that answers 500", broken_route(500)),
         ("Beside a route that answers 429", broken_route(429)),
+        (
+            "Beside one that answers 500, at a rate limit: steady / a batch",
+            broken_route_at_a_limit(),
+        ),
         ("One caller, 30% time out", sequential_timeouts()),
         ("10 s stall: seconds to recover", stall(1)),
         ("The same over 10 clients", stall(10)),
@@ -118,7 +130,7 @@ fn print_faults(seeds: &Seeds, with_peers: bool) {
 }
 
 fn print_limits(seeds: &Seeds) {
-    let mut rows = Vec::from(BATCHES.map(|(name, batch)| (name, batch.scenario())));
+    let mut rows = Vec::from(PLAIN_LIMITS.map(|(name, batch)| (name, limits::scenario(batch))));
     rows.push((
         "Steady at twice the limit: seconds to fail / % of it used / load",
         limits::gateway(),
@@ -136,7 +148,8 @@ fn print_peers() {
         ("9 s blip", faults::blip(200.0, 9.0, 0.02)),
     ];
     compare("Breakers", &[WithBreaker, Seatbelt, SeatbeltBreaker, ResilienceBreaker], rows, None);
-    let rows = [0, 1, 3, 5].map(|n| (BATCHES[n].0, BATCHES[n].1.scenario())).into();
+    let rows =
+        [0, 1, 3, 5].map(|n| (PLAIN_LIMITS[n].0, limits::scenario(PLAIN_LIMITS[n].1))).into();
     let contenders = [Throttled, AwsAdaptive, ResilienceAdaptive, Seatbelt];
     compare("Calls lost / refused / time over ideal", &contenders, rows, None);
 }
@@ -171,12 +184,16 @@ fn main() {
     let (part, first) = (std::env::args().nth(1), std::env::args().nth(2));
     let first: u64 = first.map_or(20_000, |seed| seed.parse().expect("the seed is a number"));
     let seeds = &(first..first + 5);
-    let all = ["faults", "budgets", "silence", "limits", "replicas", "hedging", "worlds", "plots"];
+    let all = [
+        "faults", "budgets", "silence", "limits", "vendors", "replicas", "hedging", "worlds",
+        "plots",
+    ];
     for part in part.as_deref().map_or(all.to_vec(), |part| vec![part]) {
         match part {
             "faults" | "budgets" => print_faults(seeds, part == "budgets"),
             "silence" => silence::print(seeds),
             "limits" => print_limits(seeds),
+            "vendors" => limits::print_vendors(seeds),
             "replicas" => replicas::print(seeds),
             "hedging" => hedging::print(seeds),
             "worlds" => print_worlds(first),

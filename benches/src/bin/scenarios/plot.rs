@@ -7,7 +7,7 @@ use plotters::prelude::*;
 
 use crate::{
     contenders::Contender::*,
-    limits, replicas,
+    replicas, vendors,
     world::{Answer, Hit, REFUSED, Run, World},
 };
 
@@ -50,18 +50,14 @@ pub fn draw(folder: &str, seed: u64) -> Result<(), Box<dyn Error>> {
     Picture { seconds: 65, faults: &BLIPS, lines: &lines, panels }
         .save(&format!("{folder}/blip.svg"))?;
 
-    let batch = limits::USUAL;
+    let batch = vendors::USUAL;
     let lines = [
         ("plain retrying", Tower),
         ("this crate, by default", Ours),
         ("with throttle()", Throttled),
     ]
     .map(|(name, who)| {
-        (
-            name,
-            World::batch(batch.calls, batch.workers, seed)
-                .run(who.untimed(), batch.limit.server(batch.latency)),
-        )
+        (name, World::batch(batch.calls, batch.workers, seed).run(who.untimed(), batch.server()))
     });
     let panels: [Panel; 2] = [
         ("Requests refused a second: 5000 calls into 100 a second", 400.0, |run, second| {

@@ -41,7 +41,7 @@ pub struct Scores {
     pub bare: f64,
     /// Three standard errors of a difference between two of the percentages, and half a point.
     pub noise: f64,
-    /// The host never said that it was overloaded, and at most half of plain retrying's attempts failed.
+    /// The host never said that it was overloaded, no attempt hung, and at most half of plain retrying's attempts failed.
     pub promised: bool,
 }
 
@@ -104,7 +104,9 @@ impl Drawn {
             plain: figures(&plain),
             bare,
             noise: 0.5 + 300.0 * (2.0 * share * (1.0 - share) / plain.calls.len() as f64).sqrt(),
-            promised: !overloaded && plain.count(200) >= plain.attempts.len() as f64 / 2.0,
+            promised: !overloaded
+                && self.hangs.is_none()
+                && plain.count(200) >= plain.attempts.len() as f64 / 2.0,
         }
     }
 
@@ -125,13 +127,15 @@ impl Drawn {
                 }
                 slow => slow.filter(|_| status == 200).unwrap_or(drawn.latency),
             };
-            Answer { retry_after: (status == 429).then_some(1), ..hit.answer_in(status, latency) }
+            let answer = hit.answer_in(status, latency);
+            if status == 429 { answer.header("retry-after", 1) } else { answer }
         })
     }
 }
 
 impl Scores {
-    /// By how many points the layer falls short of a promise, beyond the noise.
+    /// By how many points the layer falls short of the bare client, or of plain retrying where
+    /// it is expected to match that, beyond the noise.
     pub fn shortfall(&self) -> f64 {
         let promised = if self.promised { self.plain.0.max(self.bare) } else { self.bare };
         promised - self.ours.0 - self.noise

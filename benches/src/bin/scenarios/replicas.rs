@@ -55,12 +55,12 @@ pub fn print(seeds: &Seeds) {
         World::poisson(1000.0, 70.0, seed).run(wrap, server)
     };
     let healthy = |wrap, seed| p99(&run(wrap, seed, Box::new(|mut hit| hit.answer(200))));
-    let refuse = Answer::new(REFUSED, 0.001);
+    let refuse = || Answer::new(REFUSED, 0.001);
     let two_refuse = |wrap, seed| {
         let run = run(
             wrap,
             seed,
-            Box::new(move |mut hit| if hit.host == "c.test" { hit.answer(200) } else { refuse }),
+            Box::new(move |mut hit| if hit.host == "c.test" { hit.answer(200) } else { refuse() }),
         );
         let wasted = 100.0 * run.count(REFUSED) / run.attempts.len() as f64;
         vec![run.success(|_| true), p99(&run) / healthy(wrap, seed), wasted]
@@ -77,11 +77,15 @@ pub fn print(seeds: &Seeds) {
     let rolling = |wrap, seed| {
         let server = move |mut hit: Hit<'_>| {
             let down = MEMBERS.get(((hit.at - 5.0) / 20.0).floor() as i64 as usize);
-            if down.is_some_and(|down| down.contains(hit.host)) { refuse } else { hit.answer(200) }
+            if down.is_some_and(|down| down.contains(hit.host)) {
+                refuse()
+            } else {
+                hit.answer(200)
+            }
         };
         vec![run(wrap, seed, Box::new(server)).lost()]
     };
-    let all_down = |wrap, seed| vec![run(wrap, seed, Box::new(move |_| refuse)).load()];
+    let all_down = |wrap, seed| vec![run(wrap, seed, Box::new(move |_| refuse())).load()];
     let one_slow = |wrap, seed| {
         let run = run(
             wrap,

@@ -53,13 +53,11 @@ pub struct Hit<'a> {
     pub rng: &'a mut SmallRng,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct Answer {
     pub status: u16,
     pub latency: f64,
-    pub retry_after: Option<u64>,
-    /// How many requests are left, and the seconds until the reset.
-    pub quota: Option<(u64, u64)>,
+    pub headers: Vec<(&'static str, String)>,
 }
 
 impl Answer {
@@ -67,19 +65,19 @@ impl Answer {
         Self { status, latency, ..Self::default() }
     }
 
+    pub fn header(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.headers.push((name, value.to_string()));
+        self
+    }
+
     async fn send(self) -> Result<Res, BoxError> {
         sleep(Duration::from_secs_f64(self.latency)).await;
         if self.status == REFUSED {
             return Err(io::Error::from(io::ErrorKind::ConnectionRefused).into());
         }
-        let mut response = Response::builder().status(self.status);
-        if let Some(seconds) = self.retry_after {
-            response = response.header("retry-after", seconds);
-        }
-        if let Some((left, reset)) = self.quota {
-            response =
-                response.header("x-ratelimit-remaining", left).header("x-ratelimit-reset", reset);
-        }
+        let response = Response::builder().status(self.status);
+        let response =
+            self.headers.into_iter().fold(response, |head, (name, value)| head.header(name, value));
         Ok(response.body(String::new())?)
     }
 }
