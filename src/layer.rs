@@ -154,7 +154,8 @@ impl<P> RetryLayer<P> {
     }
 
     /// Makes first attempts, and not only retries, keep to the rate limit that a host has shown or
-    /// announced. A call waits its turn, for up to about an hour unless you set a deadline.
+    /// announced. A refusal is then a wait, and uses no retry. The queue drops no call, so a gateway
+    /// needs a [`deadline`](Self::deadline).
     ///
     /// See the [guide](crate::guide::hosts).
     pub fn throttle(mut self) -> Self {
@@ -163,14 +164,16 @@ impl<P> RetryLayer<P> {
     }
 
     /// Says which of a host's rate limits a request counts against. By default there is one for
-    /// each credential, in `Authorization` or one of the usual API-key headers.
+    /// each credential, in `Authorization` or one of the usual API-key headers. A key in reqwest's
+    /// `default_headers` is added below the layer, which cannot see it.
     ///
     /// ```
     /// # use tower_http_retry::RetryLayer;
-    /// // Searches have a limit of their own.
-    /// let layer = RetryLayer::default()
-    ///     .throttle()
-    ///     .rate_limit_key(|request| request.uri().path().starts_with("/search"));
+    /// // The key replaces the default one, so it names the credential too.
+    /// let layer = RetryLayer::default().throttle().rate_limit_key(|request| {
+    ///     let is_search = request.uri().path().starts_with("/search");
+    ///     (request.headers().get("authorization").cloned(), is_search)
+    /// });
     /// ```
     pub fn rate_limit_key<K: Hash>(
         mut self,

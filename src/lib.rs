@@ -87,7 +87,7 @@ pub use crate::{
     replay::{BodyFactory, Recorded, Replay, ReplayBody, Replayable, RequestHead},
     resume::{Resume, ResumeBody, ResumeFrom, ResumeLayer},
     settings::{Jitter, RetryAfter, RetryOptions, RetrySettings, UnsafeMethods},
-    stats::{AttemptRecord, RetryStats, StopReason},
+    stats::{AttemptRecord, RetryStats, StopReason, WaitCause},
 };
 
 /// The manual.

@@ -66,6 +66,31 @@ impl fmt::Display for StopReason {
     }
 }
 
+/// What a call may wait for between attempts. See [`RetryStats::waited_for`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum WaitCause {
+    /// Its own backoff, or without the throttle a delay that the server named.
+    Backoff,
+    /// The host's [`Budget`](crate::Budget).
+    Budget,
+    /// The host's rate limit, with the [`throttle`](crate::RetryLayer::throttle).
+    Throttle,
+    /// The [`circuit_breaker`](crate::RetryLayer::circuit_breaker).
+    Breaker,
+}
+
+impl fmt::Display for WaitCause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Backoff => "a backoff",
+            Self::Budget => "the host's retry budget",
+            Self::Throttle => "the host's rate limit",
+            Self::Breaker => "the host's circuit to close",
+        })
+    }
+}
+
 /// What a call did. It is in every [`RetryError`](crate::RetryError), and in the extensions of a
 /// response that followed a retry or that the call gave up with.
 ///
@@ -74,7 +99,8 @@ impl fmt::Display for StopReason {
 pub struct RetryStats {
     pub(crate) attempts: u32,
     pub(crate) elapsed: Duration,
-    pub(crate) total_backoff: Duration,
+    /// For each [`WaitCause`].
+    waits: [Duration; 4],
     pub(crate) reason: StopReason,
     last_status: Option<StatusCode>,
     earlier_applied: bool,
@@ -89,7 +115,7 @@ impl RetryStats {
         Self {
             attempts: 0,
             elapsed: Duration::ZERO,
-            total_backoff: Duration::ZERO,
+            waits: [Duration::ZERO; 4],
             reason: StopReason::Success,
             last_status: None,
             earlier_applied: false,
@@ -114,8 +140,8 @@ impl RetryStats {
     }
 
     /// Notes a wait, after the last attempt if there was one.
-    pub(crate) fn add_delay(&mut self, delay: Duration) {
-        self.total_backoff = self.total_backoff.saturating_add(delay);
+    pub(crate) fn add_delay(&mut self, cause: WaitCause, delay: Duration) {
+        self.waits[cause as usize] = self.waited_for(cause).saturating_add(delay);
         if let Some(last) = self.history.get_mut(self.last_to_end) {
             last.delay = Some(last.delay.unwrap_or_default().saturating_add(delay));
         }
@@ -133,7 +159,12 @@ impl RetryStats {
 
     /// The time spent in backoffs, and in waiting for the budget, the throttle or the breaker.
     pub fn total_backoff(&self) -> Duration {
-        self.total_backoff
+        self.waits.into_iter().fold(Duration::ZERO, Duration::saturating_add)
+    }
+
+    /// The part of [`total_backoff`](Self::total_backoff) that had this `cause`.
+    pub fn waited_for(&self, cause: WaitCause) -> Duration {
+        self.waits[cause as usize]
     }
 
     /// The status of the last response, even if a later attempt got none.

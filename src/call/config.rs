@@ -19,6 +19,7 @@ use crate::{
     replay::RequestHead,
     settings::Settings,
     stats::RetryStats,
+    time::Time,
 };
 
 pub(crate) type Predicate = dyn Fn(&Attempt<'_>) -> bool + Send + Sync;
@@ -105,8 +106,8 @@ impl Live {
     }
 
     #[inline]
-    pub(super) fn may_know(&self, request: &RequestHead) -> bool {
-        self.budget.may_know(|| Key::of_request(request, self.unnamed_host))
+    pub(super) fn may_know(&self, request: &RequestHead, now: Time) -> bool {
+        self.budget.gates.may_know(|| Key::of_request(request, self.unnamed_host), now)
     }
 }
 

@@ -99,7 +99,7 @@ impl<T: Transport> Future for Driver<T, T::Future, T::Body, T::Reply, <T::Reply 
                     this.slot.set(None);
                     let verdict = opening.classify(this.transport, outcome(&result), this.body);
                     if matches!(verdict, Verdict::Success | Verdict::Permanent)
-                        && !this.transport.config().live.may_know(&opening.head)
+                        && opening.ends_plainly(this.transport.config(), outcome(&result))
                         && let Ok(reply) = result
                     {
                         this.body.upload.deliver(Reader::FIRST);

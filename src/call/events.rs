@@ -4,7 +4,7 @@
 //! query or a header value.
 #![cfg_attr(not(all(feature = "metrics", feature = "tracing")), allow(unused))]
 
-use std::{sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use http::{Request, StatusCode, Uri};
 
@@ -120,6 +120,12 @@ pub(super) fn backing_off(config: &Config, attempt: &Attempt<'_>, delay: Duratio
     }
 }
 
+/// A call waits for more than a second.
+pub(super) fn waiting(host: Option<&str>, what: fmt::Arguments<'_>) {
+    #[cfg(feature = "tracing")]
+    tracing::info!(target: "tower_http_retry", host, "waiting {what}");
+}
+
 pub(super) fn gave_up(config: &Config, client: Client, attempt: &Attempt<'_>, stats: &RetryStats) {
     #[cfg(feature = "tracing")]
     {
@@ -152,16 +158,15 @@ pub(super) fn call_ended(
 
 pub(super) fn host_changed(config: &Config, key: Key, host: Option<&str>, change: Change) {
     #[cfg(feature = "tracing")]
-    {
-        const TARGET: &str = "tower_http_retry";
-        match change {
-            Change::Limited => {
-                tracing::info!(target: TARGET, host, "the host is limiting its rate")
-            }
-            Change::Down => tracing::warn!(target: TARGET, host, "the host is down"),
-            Change::PutAside => tracing::warn!(target: TARGET, host, "the member is put aside"),
-            Change::Back => tracing::info!(target: TARGET, host, "the host is back"),
+    match change {
+        Change::Limited => {
+            tracing::info!(target: "tower_http_retry", host, "the host is limiting its rate")
         }
+        Change::Down => tracing::warn!(target: "tower_http_retry", host, "the host is down"),
+        Change::PutAside => {
+            tracing::warn!(target: "tower_http_retry", host, "the member is put aside")
+        }
+        Change::Back => tracing::info!(target: "tower_http_retry", host, "the host is back"),
     }
     #[cfg(feature = "metrics")]
     if config.events.metrics
@@ -169,7 +174,7 @@ pub(super) fn host_changed(config: &Config, key: Key, host: Option<&str>, change
     {
         let open =
             Raised::new(metrics::gauge!("http_retry_open_circuits", "host" => labels::host(host)));
-        config.live.budget.keep_while_down(key, Box::new(open));
+        config.live.budget.gates.keep_while_down(key, Box::new(open));
     }
 }
 

@@ -27,20 +27,20 @@ use super::{
     limits::{Client, Limits},
     neighbours::{ResendCount, Resumed},
     record::Record,
-    route::{Leg, Route},
+    route::{Asking, Leg, Route},
     stopwatch::{Reading, Stopwatch},
     transport::{Inspect, Reply, Transport, outcome},
 };
 use crate::{
     error::{BoxFuture, Details, Explained, RetryError, TimedOut},
-    host::{Answer, LONGEST_WAIT, Refusal},
+    host::{Answer, Denial, Key, LONGEST_WAIT},
     policy::{
         Attempt, Backoff, Outcome, Policy, Verdict, errors,
+        hints::may_hold_quota,
         safety::{Repeat, is_upgrade},
     },
     replay::{Reader, Replayer, RequestHead},
-    settings::RetryAfter,
-    stats::{RetryStats, StopReason},
+    stats::{RetryStats, StopReason, WaitCause},
     time::Time,
 };
 
@@ -52,7 +52,7 @@ pub(super) enum Leave {
     Granted,
     /// Ask again when woken, or at this time.
     Wait(Time),
-    Refused(StopReason),
+    Denied(StopReason),
 }
 
 /// What a look at the attempts in flight has found.
@@ -105,10 +105,26 @@ impl Opening {
         let (settings, live) = (&config.settings, &config.live);
         !(self.limits.record_stats
             || config.events.watch_every_call()
-            || settings.throttle
             || live.endpoints.is_some()
-            || settings.circuit_breaker && live.may_know(&self.head)
+            || (settings.throttle || settings.circuit_breaker)
+                && live.may_know(&self.head, Time::LONG_AGO)
             || self.limits.client == Client::Tower && live.connections.are_suspect())
+    }
+
+    /// Whether an answer that ends the call is no news to anyone. If so, it has been counted.
+    #[inline]
+    pub(super) fn ends_plainly(&self, config: &Config, answer: Outcome<'_>) -> bool {
+        let (live, throttle) = (&config.live, config.settings.throttle);
+        let announces =
+            || matches!(answer, Outcome::Response(head) if may_hold_quota(head.headers));
+        let is_plain = !(live.may_know(&self.head, self.started) || throttle && announces());
+        if is_plain && throttle {
+            live.budget
+                .gates
+                .tally
+                .count(Key::of_request(&self.head, live.unnamed_host), self.started);
+        }
+        is_plain
     }
 
     /// Starts the clock, the first time that the call is polled. Says whether it did.
@@ -143,6 +159,7 @@ impl Opening {
             deadline: self.deadline(),
             wall_clock: config.hooks.wall_clock.as_deref(),
             redirects_disabled: config.settings.redirects_disabled,
+            throttled: config.settings.throttle,
             ..Attempt::new(&self.head, outcome)
         }
     }
@@ -166,6 +183,8 @@ pub(super) struct Call {
     attempts: u32,
     /// How many count against the retries.
     tries: u32,
+    /// The budget has denied it a retry.
+    has_skipped: bool,
     /// The attempts in flight, oldest first.
     flights: Vec<Flight>,
     /// The number of the attempt that has last ended or fallen silent.
@@ -197,6 +216,7 @@ impl Call {
             tries: resumed.is_some().into(),
             flights: Vec::with_capacity(1),
             previous: resumed.as_ref().map_or(0, |resumed| resumed.earlier),
+            has_skipped: false,
             may_copy: None,
             was_silent: false,
             stopwatch: Stopwatch::default(),
@@ -212,7 +232,7 @@ impl Call {
     /// A call whose plain first attempt is out.
     pub(super) fn in_flight(config: &Config, opening: Opening) -> Self {
         let (sent, mut call) = (opening.started, Self::new(config, opening, None));
-        let leg = call.route.sending(None);
+        let leg = call.route.sending(None, sent);
         call.take_off(Reader::FIRST, Connection::default(), leg, sent);
         call
     }
@@ -226,7 +246,8 @@ impl Call {
 
     /// Whether the first attempt may go without waiting.
     pub(super) fn has_leave(&mut self, config: &Config, now: Time) -> bool {
-        self.resumed.is_none() && matches!(self.ask(config, Duration::ZERO, None, now), Answer::Go)
+        self.resumed.is_none()
+            && matches!(self.ask(config, Duration::ZERO, None, now).0, Answer::Go(_))
     }
 
     /// Asks the host for leave to send the next attempt. `last` is how the one before it went.
@@ -239,28 +260,29 @@ impl Call {
     ) -> Leave {
         let (config, deadline, mut backoff) = (transport.config(), self.deadline(), Duration::ZERO);
         while now < deadline {
-            let refusal = match self.ask(config, backoff, Some(waker), now) {
-                Answer::Go => {
+            let (denial, cause) = match self.ask(config, backoff, Some(waker), now) {
+                (Answer::Go(_), _) => {
                     self.record.stop_waiting(now);
                     return Leave::Granted;
                 }
-                Answer::Wait(until) => {
-                    self.record.wait_in_queue(config, || self.route.name(&self.opening.head), now);
-                    return Leave::Wait(until.min(deadline));
+                (Answer::Wait(until), cause) => {
+                    let name = || self.route.name(&self.opening.head);
+                    let log_at = self.record.wait_in_queue(config, cause, name, now);
+                    return Leave::Wait(until.min(log_at).min(deadline));
                 }
-                Answer::Refused(refusal) => refusal,
+                (Answer::Denied(denial), cause) => (denial, cause),
             };
-            if let Some(reason) = self.reason_for(config, refusal) {
-                return Leave::Refused(reason);
+            if let Some(reason) = self.reason_for(config, denial, cause) {
+                return Leave::Denied(reason);
             }
             // The retry is skipped, so that the call lasts as long as plain retrying would.
-            self.tries += 1;
-            match self.backoff(transport, last, now) {
+            (self.tries, self.has_skipped) = (self.tries + 1, true);
+            match self.backoff(transport, last, WaitCause::Backoff, now) {
                 Some(delay) => backoff = delay.max(TICK),
-                None => return Leave::Refused(StopReason::BudgetExhausted),
+                None => return Leave::Denied(StopReason::BudgetExhausted),
             }
         }
-        Leave::Refused(StopReason::Deadline)
+        Leave::Denied(StopReason::Deadline)
     }
 
     fn ask(
@@ -269,29 +291,47 @@ impl Call {
         backoff: Duration,
         waker: Option<&Waker>,
         now: Time,
-    ) -> Answer {
-        let (retries, deadline) = (self.opening.limits.retries, self.deadline());
-        let is_last = retries > 1 && self.tries == retries;
-        let ask = Route::question(config, self.attempts, retries, is_last, backoff, deadline);
-        self.route.ask(config, &self.opening.head, ask, waker, now)
+    ) -> (Answer, WaitCause) {
+        let (limits, deadline) = (&self.opening.limits, self.deadline());
+        let asking = Asking {
+            request: &self.opening.head,
+            limits,
+            attempts: self.attempts,
+            tries: self.tries,
+            backoff,
+            deadline,
+        };
+        self.route.ask(config, &asking, waker, now)
     }
 
-    /// Why a refusal of leave ends the call, unless it costs just one retry.
-    fn reason_for(&mut self, config: &Config, refusal: Refusal) -> Option<StopReason> {
+    /// Why a denial ends the call, unless it costs just one retry.
+    fn reason_for(
+        &mut self,
+        config: &Config,
+        denial: Denial,
+        cause: WaitCause,
+    ) -> Option<StopReason> {
         let may_skip =
             self.tries < self.opening.limits.retries && !config.live.budget.patience.is_zero();
-        Some(match refusal {
-            Refusal::CircuitOpen => StopReason::CircuitOpen,
-            Refusal::TooLate(wait) => {
-                self.record.named_delay = Some(wait);
-                let has_deadline = self.deadline() != Time::NEVER;
-                if has_deadline { StopReason::Deadline } else { StopReason::RateLimited }
+        Some(match (denial, cause) {
+            (Denial::TooLate(pause), _) => {
+                self.record.named_delay = Some(pause);
+                self.out_of_time(cause)
             }
-            _ if self.tries == 0 && config.settings.throttle => StopReason::RateLimited,
+            (_, WaitCause::Throttle) => StopReason::RateLimited,
+            (Denial::CircuitOpen, _) => StopReason::CircuitOpen,
             _ if self.tries == 0 => StopReason::CircuitOpen,
-            Refusal::Patience if may_skip => return None,
-            Refusal::Patience | Refusal::QueueFull => StopReason::BudgetExhausted,
+            (Denial::OutOfPatience, _) if may_skip => return None,
+            _ => StopReason::BudgetExhausted,
         })
+    }
+
+    /// Why a call ends whose next wait would be too long.
+    fn out_of_time(&self, cause: WaitCause) -> StopReason {
+        match cause {
+            WaitCause::Throttle if self.deadline() == Time::NEVER => StopReason::RateLimited,
+            _ => StopReason::Deadline,
+        }
     }
 
     /// Makes `head` ready to send, or gives the hook's future that will.
@@ -350,7 +390,7 @@ impl Call {
         }
         let may_differ =
             self.route.is_in_group() || resends > 0 && config.hooks.prepare_retry.is_some();
-        let mut leg = self.route.sending(may_differ.then(|| request.uri()));
+        let mut leg = self.route.sending(may_differ.then(|| request.uri()), now);
         if let Some(link) = self.route.hedge_link(&mut leg, config.events.metrics) {
             request.extensions_mut().insert(link);
         }
@@ -477,8 +517,8 @@ impl Call {
         }
         self.previous = newest.number;
         self.route.plan_copy(&newest.leg);
-        match self.ask(config, Duration::MAX, Some(waker), now) {
-            Answer::Go => {
+        match self.ask(config, Duration::MAX, Some(waker), now).0 {
+            Answer::Go(_) => {
                 self.stopwatch.double();
                 events::backing_off(
                     config,
@@ -488,7 +528,7 @@ impl Call {
                 Ok(overdue)
             }
             Answer::Wait(until) => Err(until),
-            Answer::Refused(_) => {
+            Answer::Denied(_) => {
                 self.route.drop_plan();
                 Err(Time::NEVER)
             }
@@ -529,32 +569,42 @@ impl Call {
         if member_is_unusable {
             verdict = Verdict::transient(&attempt);
         }
-        let mut no_retry = Some(StopReason::Permanent);
+        let answered_by = result.as_ref().ok().and_then(Inspect::answered_by);
         if let Verdict::Transient { unprocessed, .. } = &mut verdict {
-            let answered_by = result.as_ref().ok().and_then(Inspect::answered_by);
             *unprocessed |= self.opening.limits.repeat.trusts_refusal(&attempt);
             // What the second hop says is no proof about the first.
             *unprocessed = *unprocessed && !attempt.was_redirected(answered_by);
             if is_alone {
                 body.upload.pause();
             }
-            no_retry = self.no_retry(*unprocessed, body);
         }
 
         let summary = Record::summarise(config, &attempt, &verdict, now - flight.sent);
-        let report = Route::report_on(config, &attempt, &verdict, flight.sent);
+        let report = self.route.report_on(config, &attempt, &verdict, answered_by, flight.sent);
         let (head, limits) = (&self.opening.head, &self.opening.limits);
-        let is_seen = no_retry.is_none() || self.tries > 1 || limits.record_stats;
+        let is_seen = self.attempts > 1 || limits.record_stats;
         self.record.attempt_ended(config, summary, is_seen, || flight.leg.name(head));
         if outcome.is_answer() && !verdict.is_transient() && limits.exact_timeout().is_none() {
             self.route.answered(&flight.leg, silence, matches!(verdict, Verdict::Success), now);
         }
-        self.route.attempt_ended(config, head, flight.leg, report, no_retry.is_none(), now);
+        let refusal = self
+            .route
+            .attempt_ended(config, head, flight.leg, report, now)
+            .filter(|_| limits.retries > 0);
         self.previous = flight.number;
-        if member_is_unusable && !self.route.can_fail_over() {
-            no_retry = Some(StopReason::Permanent);
-        }
-        (self.step_after(transport, outcome, verdict, no_retry, now), flight.reader)
+        // To the throttle a refusal is a wait, and uses no retry.
+        self.tries -= u32::from(refusal.is_some());
+        let no_retry = match verdict {
+            _ if member_is_unusable && !self.route.can_fail_over(now) => {
+                Some(StopReason::Permanent)
+            }
+            Verdict::Transient { unprocessed, .. } => self
+                .no_retry(unprocessed, body)
+                .or((refusal == Some(false)).then_some(StopReason::RateLimited)),
+            _ => Some(StopReason::Permanent),
+        };
+        let cause = if refusal.is_some() { WaitCause::Throttle } else { WaitCause::Backoff };
+        (self.step_after(transport, outcome, verdict, no_retry.ok_or(cause), now), flight.reader)
     }
 
     /// Why no retry can follow a transient failure, if none can.
@@ -562,18 +612,23 @@ impl Call {
         if !self.opening.limits.repeat.allows(unprocessed) {
             Some(StopReason::UnsafeToRepeat)
         } else if self.tries > self.opening.limits.retries {
-            Some(StopReason::RetriesExhausted)
+            Some(if self.has_skipped {
+                StopReason::BudgetExhausted
+            } else {
+                StopReason::RetriesExhausted
+            })
         } else {
             body.check().err()
         }
     }
 
+    /// `no_retry` is why no retry can follow, or else the cause of the wait for one.
     fn step_after(
         &mut self,
         transport: &impl Transport,
         outcome: Outcome<'_>,
         verdict: Verdict,
-        no_retry: Option<StopReason>,
+        no_retry: Result<StopReason, WaitCause>,
         now: Time,
     ) -> Step {
         let (config, is_answer) = (transport.config(), outcome.is_answer());
@@ -581,18 +636,19 @@ impl Call {
             (Verdict::Success, _) if is_answer => return Step::Deliver(StopReason::Success),
             (Verdict::Permanent, _) if is_answer => return Step::Hold,
             (Verdict::Stop(error), _) => return Step::Stop(Stop(StopReason::Policy, Some(error))),
-            (_, Some(reason @ StopReason::UnsafeToRepeat)) if is_answer => {
+            (_, Ok(reason @ StopReason::UnsafeToRepeat)) if is_answer => {
                 return Step::Deliver(reason);
             }
             (Verdict::Transient { .. }, _) if now >= self.deadline() => StopReason::Deadline,
-            (_, Some(reason)) => reason,
+            (_, Ok(reason)) => reason,
             _ if matches!(outcome.timed_out(), Some(TimedOut::Silence(_))) => StopReason::Deadline,
-            _ => match self.backoff(transport, outcome, now) {
+            (_, Err(cause)) => match self.backoff(transport, outcome, cause, now) {
                 Some(delay) => {
                     let must_sleep = self.attempts.is_multiple_of(SPIN_LIMIT);
                     let delay = if must_sleep { delay.max(TICK) } else { delay };
                     self.record.back_off(
                         config,
+                        cause,
                         delay,
                         || self.route.name(&self.opening.head),
                         now,
@@ -600,7 +656,7 @@ impl Call {
                     events::backing_off(config, &self.previous_attempt(config, outcome), delay);
                     return Step::Backoff(now + delay);
                 }
-                None => StopReason::Deadline,
+                None => self.out_of_time(cause),
             },
         };
         Step::Stop(Stop(reason, None))
@@ -611,27 +667,26 @@ impl Call {
         &mut self,
         transport: &impl Transport,
         last: Outcome<'_>,
+        cause: WaitCause,
         now: Time,
     ) -> Option<Duration> {
         let (config, limits) = (transport.config(), &self.opening.limits);
         let (settings, named) = (&config.settings, self.record.delay_for_retry);
-        // The throttle is there to wait for a window to end, so that is not held against the call.
-        let is_throttled =
-            named.is_some() && settings.throttle && settings.retry_after() != RetryAfter::Ignore;
-        let left = match limits.deadline {
-            Some(_) => self.deadline() - now,
-            None if is_throttled => LONGEST_WAIT,
-            None => limits.default_deadline(settings).saturating_sub(self.waited),
+        let left = match (limits.deadline, cause) {
+            (Some(deadline), _) if deadline != Duration::MAX => self.deadline() - now,
+            (_, WaitCause::Throttle) => LONGEST_WAIT,
+            (Some(_), _) => Duration::MAX,
+            (None, _) => limits.default_deadline(settings).saturating_sub(self.waited),
         };
         let delay = match named.and_then(|named| self.backoff.named(settings, named, left)) {
-            _ if self.route.can_fail_over() => Duration::ZERO,
+            _ if self.route.can_fail_over(now) => Duration::ZERO,
             Some(delay) => delay,
             None => {
                 let proposed = self.backoff.exponential(settings);
                 transport.policy().backoff(&self.previous_attempt(config, last), proposed)
             }
         };
-        if !is_throttled {
+        if cause == WaitCause::Backoff {
             self.waited = self.waited.saturating_add(delay);
         }
         (delay < left).then_some(delay)

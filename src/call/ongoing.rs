@@ -277,7 +277,7 @@ impl<T: Transport> Driving<'_, T> {
                 Next::Leave { addressed } => {
                     match call.ask_leave(self.transport, last.outcome(), cx.waker(), now) {
                         Leave::Wait(until) => return Advanced::Waits(until),
-                        Leave::Refused(reason) => stop(reason, None),
+                        Leave::Denied(reason) => stop(reason, None),
                         Leave::Granted => {
                             match call.prepare(config, head, *addressed, last.outcome(), now) {
                                 Some(hook) => Next::Head(hook, call.hook_deadline(config, now)),

@@ -9,8 +9,8 @@ use super::{
 use crate::{
     policy::{Attempt, Verdict},
     replay::RequestHead,
-    stats::{AttemptRecord, RetryStats, StopReason},
-    time::Time,
+    stats::{AttemptRecord, RetryStats, StopReason, WaitCause},
+    time::{LATE, Time},
 };
 
 /// The origin of an attempt. It is made only for someone who looks.
@@ -23,8 +23,14 @@ pub(super) struct Record {
     /// Who must hear of the call's end, even if it is cancelled.
     watchers: Option<Arc<Events>>,
     stats: RetryStats,
-    queued_since: Option<Time>,
+    queued: Option<Queued>,
     waiting: Option<Box<Waiting>>,
+}
+
+struct Queued {
+    cause: WaitCause,
+    since: Time,
+    log_at: Time,
 }
 
 /// What is kept of an attempt that has ended.
@@ -42,7 +48,7 @@ impl Record {
             delay_for_retry: None,
             watchers: config.events.watch_the_end().then(|| config.events.clone()),
             stats: RetryStats::new(),
-            queued_since: None,
+            queued: None,
             waiting: None,
         }
     }
@@ -54,22 +60,37 @@ impl Record {
     pub(super) fn back_off(
         &mut self,
         config: &Config,
+        cause: WaitCause,
         delay: Duration,
-        name: impl FnOnce() -> Name,
+        mut name: impl FnMut() -> Name,
         now: Time,
     ) {
-        self.stats.add_delay(delay);
+        self.stats.add_delay(cause, delay);
+        if delay > LATE && self.delay_for_retry.is_some() {
+            events::waiting(name().as_deref(), format_args!("{delay:?}, as the host has asked"));
+        }
         self.start_waiting(config, name, now);
     }
 
+    /// Notes that the call is in a queue. Says when to call this again, to log a long wait.
     pub(super) fn wait_in_queue(
         &mut self,
         config: &Config,
-        name: impl FnOnce() -> Name,
+        cause: WaitCause,
+        mut name: impl FnMut() -> Name,
         now: Time,
-    ) {
-        self.queued_since.get_or_insert(now);
+    ) -> Time {
+        if let Some(other) = self.queued.take_if(|queued| queued.cause != cause) {
+            self.stats.add_delay(other.cause, now - other.since);
+        }
+        let queued = self.queued.get_or_insert(Queued { cause, since: now, log_at: now + LATE });
+        if now >= queued.log_at {
+            events::waiting(name().as_deref(), format_args!("for {cause}"));
+            queued.log_at = Time::NEVER;
+        }
+        let log_at = queued.log_at;
         self.start_waiting(config, name, now);
+        log_at
     }
 
     fn start_waiting(&mut self, config: &Config, name: impl FnOnce() -> Name, now: Time) {
@@ -79,8 +100,8 @@ impl Record {
     }
 
     pub(super) fn stop_waiting(&mut self, now: Time) {
-        if let Some(since) = self.queued_since.take() {
-            self.stats.add_delay(now - since);
+        if let Some(queued) = self.queued.take() {
+            self.stats.add_delay(queued.cause, now - queued.since);
         }
         self.waiting.take().into_iter().for_each(|waiting| waiting.end(now));
     }

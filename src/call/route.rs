@@ -8,21 +8,20 @@ use std::{
 
 use http::Uri;
 
-use super::{config::Config, events, neighbours::HedgeLink};
+use super::{config::Config, events, limits::Limits, neighbours::HedgeLink};
 use crate::{
     host::{
-        Answer, Ask, Budget, Choice, Endpoints, Key, Lane, Lease, Origin, Path, Permit, Report,
-        Standing, Ticket, lock,
+        Answer, Budget, Choice, Controller, CopyNeed, Endpoints, Health, HealthNeed, Key, Lease,
+        OVERDUE, Origin, Path, Refusals, Report, RetryNeed, RetryPace, Silence, Standing, Throttle,
+        ThrottleNeed, Ticket, Willing, lock,
     },
-    policy::{Attempt, Failure, Verdict, hints::parse_quota},
+    policy::{Attempt, Failure, Verdict, hints::parse_quota, safety::Repeat},
     replay::RequestHead,
     settings::RetryAfter,
+    stats::WaitCause,
     time::Time,
 };
 
-/// How long a first attempt waits for its turn while others are being turned away. Some must wait,
-/// or turns would go unused.
-const SHORT_WAIT: Duration = Duration::from_secs(1);
 /// How many of a call's latest members it tries to avoid.
 const MAX_TRIED: usize = 64;
 
@@ -30,8 +29,11 @@ pub(super) struct Route {
     path: Path,
     group: Option<Endpoints>,
     tried: Vec<Key>,
-    /// How many attempts a rate limit has refused.
-    refusals: u32,
+    /// How many attempts a rate limit has refused, and what the throttle keeps of them.
+    refused: u32,
+    refusals: Refusals,
+    /// When the throttle first held the call back.
+    held_since: Time,
     /// This is the one call a minute whose copies need no token.
     copies_freely: bool,
     /// The next attempt's leg. Until it is sent, it still names the attempt before it.
@@ -44,15 +46,28 @@ pub(super) struct Leg {
     /// The host, or the group, whose gates it uses.
     host: Key,
     cause: Cause,
-    health: Ticket,
-    copy: Option<Box<Ticket>>,
-    limit: Option<Ticket>,
+    health: Ticket<Health>,
+    copy: Option<Box<Ticket<Silence>>>,
+    throttle: Option<Box<Ticket<Throttle>>>,
+    retry_pace: Option<Box<Ticket<RetryPace>>>,
     member: Option<Lease>,
     hedge: Option<Arc<HedgeLink>>,
     /// Its URI, if that is not the request's own.
     pub(super) moved_to: Option<Uri>,
     /// Its origin, once someone has asked for it.
     name: Option<Arc<str>>,
+}
+
+/// A call that wants to send its next attempt.
+pub(super) struct Asking<'a> {
+    pub(super) request: &'a RequestHead,
+    pub(super) limits: &'a Limits,
+    /// How many attempts it has made, and how many count against its retries.
+    pub(super) attempts: u32,
+    pub(super) tries: u32,
+    /// How long it would be waiting anyway.
+    pub(super) backoff: Duration,
+    pub(super) deadline: Time,
 }
 
 /// Why an attempt is sent.
@@ -72,7 +87,16 @@ impl Route {
         let cause = if resumed { Cause::Retry(Failure::Fault) } else { Cause::First };
         let leg = Leg::new(&config.live.budget, host.unwrap_or(config.live.unnamed_host), cause);
         let path = Path::of(request);
-        Self { path, group, tried: Vec::new(), refusals: 0, copies_freely: false, next: Some(leg) }
+        Self {
+            path,
+            group,
+            tried: Vec::new(),
+            refused: 0,
+            refusals: Refusals::default(),
+            held_since: Time::NEVER,
+            copies_freely: false,
+            next: Some(leg),
+        }
     }
 
     fn leg(&mut self) -> &mut Leg {
@@ -97,87 +121,143 @@ impl Route {
     }
 
     /// Whether the next attempt can go to a healthy member that the call has not tried.
-    pub(super) fn can_fail_over(&self) -> bool {
+    pub(super) fn can_fail_over(&self, now: Time) -> bool {
         self.next.as_ref().is_some_and(|leg| leg.cause != Cause::Retry(Failure::Limit))
-            && self.best_untried().is_some()
+            && self.best_untried(now).is_some()
     }
 
-    fn best_untried(&self) -> Option<Standing> {
+    fn best_untried(&self, now: Time) -> Option<Standing> {
         let leg = self.next.as_ref()?;
         // A hook may have taken the call out of its group.
         let group = self.group.as_ref().filter(|group| group.key == leg.host)?;
-        group.best_untried(&leg.budget, &self.tried)
+        group.best_untried(&leg.budget, &self.tried, now)
     }
 
-    pub(super) fn question(
-        config: &Config,
-        attempts: u32,
-        retries: u32,
-        is_last: bool,
-        backoff: Duration,
-        deadline: Time,
-    ) -> Ask {
-        Ask {
-            lane: Lane::First,
-            attempts,
-            refusals: 0,
-            is_last,
-            retries,
-            passes: config.live.budget.passes,
-            budget: !config.settings.no_budget,
-            breaker: config.settings.circuit_breaker,
-            throttle: config.settings.throttle,
-            patience: config.live.budget.patience,
-            backoff,
-            deadline,
-        }
-    }
-
-    /// Asks for leave to send the next attempt. `ask` holds the call's part of the question.
+    /// Asks each gate in turn for leave to send the next attempt. Also says which one answered.
     pub(super) fn ask(
         &mut self,
         config: &Config,
-        request: &RequestHead,
-        ask: Ask,
+        call: &Asking<'_>,
+        waker: Option<&Waker>,
+        now: Time,
+    ) -> (Answer, WaitCause) {
+        // A member that has not been failing has no need of the budget's protection.
+        let is_rationed =
+            self.leg().cause != Cause::First && self.best_untried(now) != Some(Standing::Well);
+        let passes =
+            Some(config.live.budget.passes).filter(|_| is_rationed && !config.settings.no_budget);
+        let willing = Willing {
+            patience: config.live.budget.patience,
+            backoff: call.backoff,
+            to_queue: config.settings.throttle,
+        };
+        if let answer @ (Answer::Wait(_) | Answer::Denied(_)) =
+            self.ask_to_copy(call, passes, waker, now)
+        {
+            return (answer, WaitCause::Budget);
+        }
+        let leg = self.leg();
+        let failure = match leg.cause {
+            Cause::Retry(failure) => Some(failure).filter(|&failure| failure != Failure::Limit),
+            Cause::First | Cause::Copy => None,
+        };
+        let (health, breaker) = (&config.live.budget.gates.health, config.settings.circuit_breaker);
+        let is_gated = match failure {
+            None => breaker && health.may_hold(leg.host),
+            Some(_) => is_rationed && (breaker || passes.is_some()),
+        };
+        let need = HealthNeed {
+            failure,
+            attempts: call.attempts,
+            retries: call.limits.retries,
+            passes,
+            breaker,
+            willing,
+        };
+        if !is_gated {
+            leg.health.withdraw(health);
+        } else if let answer @ (Answer::Wait(_) | Answer::Denied(_)) =
+            leg.health.ask(health, &need, waker, now)
+        {
+            let is_open =
+                breaker && (failure.is_none() || config.live.budget.gates.is_down(leg.host, now));
+            return (answer, if is_open { WaitCause::Breaker } else { WaitCause::Budget });
+        }
+        match config.settings.throttle {
+            true => (self.ask_throttle(config, call, waker, now), WaitCause::Throttle),
+            false => (self.ask_retry_pace(config, call, willing, waker, now), WaitCause::Budget),
+        }
+    }
+
+    fn ask_to_copy(
+        &mut self,
+        call: &Asking<'_>,
+        passes: Option<u32>,
         waker: Option<&Waker>,
         now: Time,
     ) -> Answer {
-        // A member that has not been failing has no need of the budget's protection.
-        let is_rationed =
-            self.leg().cause != Cause::First && self.best_untried() != Some(Standing::Well);
-        let (leg, budget) =
-            (self.next.as_mut().expect("an attempt is planned"), &config.live.budget);
-        if leg.cause == Cause::Copy && ask.budget && is_rationed && !self.copies_freely {
-            let ticket = leg.copy.get_or_insert_with(|| Box::new(Ticket::new(leg.host)));
-            match ticket.ask(budget.silences(), &ask, waker, now) {
-                Answer::Go => self.copies_freely = ticket.granted() == Some(Permit::Free),
-                answer => return answer,
-            }
-        }
-        let lane = match leg.cause {
-            Cause::First | Cause::Copy | Cause::Retry(Failure::Limit) => Lane::First,
-            Cause::Retry(Failure::Fault) => Lane::Fault,
-            Cause::Retry(Failure::Overload) => Lane::Overload,
-            Cause::Retry(Failure::Timeout) => Lane::Timeout,
+        let leg = self.next.as_mut().filter(|leg| leg.cause == Cause::Copy && !self.copies_freely);
+        let (Some(leg), Some(passes)) = (leg, passes) else { return Answer::Go(None) };
+        let ticket = leg.copy.get_or_insert_with(|| Box::new(Ticket::new(leg.host)));
+        let need = CopyNeed { attempts: call.attempts, may_probe: passes > 0 };
+        let answer = ticket.ask(&leg.budget.gates.silences, &need, waker, now);
+        self.copies_freely = ticket.permit() == Some(0);
+        answer
+    }
+
+    fn ask_throttle(
+        &mut self,
+        config: &Config,
+        call: &Asking<'_>,
+        waker: Option<&Waker>,
+        now: Time,
+    ) -> Answer {
+        let (throttles, limits) = (&config.live.budget.gates.throttles, call.limits);
+        let repeatable =
+            limits.retries > 0 && matches!(limits.repeat, Repeat::Always | Repeat::IfRefused);
+        let need = ThrottleNeed {
+            path: self.path,
+            repeatable,
+            is_last_try: self.refusals.is_last_try(),
+            deadline: call.deadline,
+            held_since: self.held_since,
         };
-        let is_gated = match lane {
-            Lane::First => ask.breaker && budget.health().may_hold(leg.host),
-            _ => (ask.budget || ask.breaker) && is_rationed,
+        let leg = self.leg();
+        if !throttles.may_hold(leg.host) {
+            return Answer::Go(None);
+        }
+        let ticket =
+            leg.throttle.get_or_insert_with(|| limit_ticket(config, call.request, leg.host));
+        let answer = ticket.ask(throttles, &need, waker, now);
+        if let Answer::Wait(_) = answer {
+            self.held_since = self.held_since.min(now);
+        }
+        answer
+    }
+
+    fn ask_retry_pace(
+        &mut self,
+        config: &Config,
+        call: &Asking<'_>,
+        willing: Willing,
+        waker: Option<&Waker>,
+        now: Time,
+    ) -> Answer {
+        let need = RetryNeed {
+            attempts: call.attempts,
+            refusals: self.refused,
+            is_last: call.limits.retries > 1 && call.tries == call.limits.retries,
+            passes: config.live.budget.passes,
+            deadline: call.deadline,
+            willing,
         };
-        if !is_gated {
-            leg.health.withdraw(budget.health());
-        } else if let answer @ (Answer::Wait(_) | Answer::Refused(_)) =
-            leg.health.ask(budget.health(), &Ask { lane, ..ask }, waker, now)
-        {
-            return answer;
+        let leg = self.leg();
+        if config.settings.no_budget || leg.cause != Cause::Retry(Failure::Limit) {
+            return Answer::Go(None);
         }
-        if !(ask.throttle || ask.budget && leg.cause == Cause::Retry(Failure::Limit)) {
-            return Answer::Go;
-        }
-        let backoff =
-            if leg.cause == Cause::First { SHORT_WAIT.min(ask.patience) } else { ask.backoff };
-        let ticket = leg.limit.get_or_insert_with(|| limit_ticket(config, request, leg.host));
-        ticket.ask(budget.limits(), &Ask { backoff, refusals: self.refusals, ..ask }, waker, now)
+        let ticket =
+            leg.retry_pace.get_or_insert_with(|| limit_ticket(config, call.request, leg.host));
+        ticket.ask(&config.live.budget.gates.retry_paces, &need, waker, now)
     }
 
     /// Sends the next attempt to a member, if the request belongs to a group.
@@ -199,18 +279,19 @@ impl Route {
         let moved = host != leg.host;
         if moved {
             leg.hand_in();
-            (leg.host, leg.health, leg.copy, leg.limit) = (host, Ticket::new(host), None, None);
+            (leg.host, leg.health) = (host, Ticket::new(host));
+            (leg.copy, leg.throttle, leg.retry_pace) = (None, None, None);
         }
         moved
     }
 
     /// Notes that an attempt goes out, to `moved_to` if that is not the request's own URI.
-    pub(super) fn sending(&mut self, moved_to: Option<&Uri>) -> Box<Leg> {
+    pub(super) fn sending(&mut self, moved_to: Option<&Uri>, now: Time) -> Box<Leg> {
         let mut leg = self.next.take().expect("an attempt is planned");
-        leg.health.sent();
-        leg.limit.iter_mut().for_each(Ticket::sent);
-        // A copy's token is spent however it ends.
-        leg.copy.take().into_iter().for_each(|mut ticket| ticket.spend(leg.budget.silences()));
+        if let Some(mut ticket) = leg.copy.take() {
+            // Its tokens are spent, however it ends.
+            ticket.report(&leg.budget.gates.silences, false, None, now, |_, _, _| ());
+        }
         if moved_to.is_some() || leg.moved_to.is_some() {
             leg.moved_to = moved_to.cloned();
             leg.name = leg.member.as_ref().map(|member| member.name().clone());
@@ -250,97 +331,146 @@ impl Route {
 
     /// The longest that the request's path has lately taken to answer, if that was long.
     pub(super) fn slowness(&self, leg: &Leg, now: Time) -> Duration {
-        leg.budget.slowness(leg.host, self.path, now)
+        leg.budget.gates.slowness(leg.host, self.path, now)
     }
 
     /// Tells the host of an answer that came after `silence`.
     pub(super) fn answered(&self, leg: &Leg, silence: Duration, wins: bool, now: Time) {
-        leg.budget.answered(leg.host, self.path, silence, wins && leg.cause == Cause::Copy, now);
+        let (silences, copy_won) = (&leg.budget.gates.silences, wins && leg.cause == Cause::Copy);
+        if silence > OVERDUE || silences.may_hold(leg.host) {
+            let hear = |host: &mut Silence, _, _| host.answered(self.path, silence, copy_won, now);
+            Ticket::new(leg.host).report(silences, false, None, now, hear);
+        }
     }
 
     /// What the host is told of an attempt. An error that no retry can help says nothing about it.
     pub(super) fn report_on(
+        &self,
         config: &Config,
         attempt: &Attempt<'_>,
         verdict: &Verdict,
+        answered_by: Option<&str>,
         sent: Time,
     ) -> Option<Report> {
-        let settings = &config.settings;
+        let (settings, responded) = (&config.settings, attempt.outcome.is_answer());
+        let report = Report { path: self.path, sent, responded, ..Report::default() };
         let obeyed = match *verdict {
             Verdict::Transient { delay, .. } if settings.retry_after() != RetryAfter::Ignore => {
                 delay
             }
             _ => None,
         };
+        let failure = verdict.is_transient().then(|| Failure::of(attempt, obeyed));
+        // A member that is closed for a while is no reason to slow down with the others.
+        let is_closed =
+            self.group.is_some() && attempt.status().is_some_and(|it| it.is_server_error());
+        let failure = failure
+            .map(|it| if is_closed && it == Failure::Limit { Failure::Overload } else { it });
+        let headers =
+            attempt.response().filter(|_| settings.throttle).map(|response| response.headers);
+        let quota = headers.and_then(|headers| parse_quota(headers, || attempt.wall_time()));
+        let origin = |uri: &Uri| Origin::of_uri(uri).map(Origin::key);
+        let is_foreign =
+            |url: &str| url.parse().is_ok_and(|url| origin(&url) != origin(attempt.sent_to()));
+        if (failure == Some(Failure::Limit) || quota.is_some())
+            && answered_by.is_some_and(is_foreign)
+        {
+            // The limit is that of a redirect's target.
+            return Some(Report { failure: failure.map(|_| Failure::Fault), ..report });
+        }
         // Without the throttle, a crowd is not held for longer than a lone call's retries last.
         let longest =
             if settings.throttle { Duration::MAX } else { settings.max_delay.saturating_mul(3) };
-        let headers =
-            attempt.response().filter(|_| settings.throttle).map(|response| response.headers);
-        let failure = verdict.is_transient().then(|| Failure::of(attempt, obeyed));
-        (verdict.is_transient() || attempt.outcome.is_answer()).then(|| Report {
-            failure,
-            responded: attempt.outcome.is_answer(),
-            server_error: attempt.status().is_some_and(|status| status.is_server_error()),
-            sent,
-            delay: obeyed.map(|delay| delay.min(longest)),
-            quota: headers.and_then(|headers| parse_quota(headers, || attempt.wall_time())),
-            throttle: settings.throttle,
-            ..Report::default()
-        })
+        let delay = obeyed.map(|delay| delay.min(longest));
+        (verdict.is_transient() || responded).then_some(Report { failure, delay, quota, ..report })
     }
 
     /// Tells the host how an attempt went. Its leg becomes that of any retry, in place of one that
-    /// was planned. `retrying` says that the call wants one.
+    /// was planned. If the throttle takes it for a refusal, says whether the call should go on.
     pub(super) fn attempt_ended(
         &mut self,
         config: &Config,
         request: &RequestHead,
         leg: Box<Leg>,
         report: Option<Report>,
-        retrying: bool,
         now: Time,
-    ) {
-        let leg = self.next.insert(leg);
-        let Some(mut report) = report else { return leg.hand_in() };
-        // A member that is closed for a while is no reason to slow down with the others.
-        if leg.is_in_group() && report.failure == Some(Failure::Limit) && report.server_error {
-            report.failure = Some(Failure::Overload);
-        }
-        let is_limit = report.failure == Some(Failure::Limit);
+    ) -> Option<bool> {
+        let (leg, gates) = (self.next.insert(leg), &*config.live.budget.gates);
+        gates.sweep(now);
+        let Some(report) = report else {
+            leg.hand_in();
+            return None;
+        };
+        let (is_limit, stays) = (report.failure == Some(Failure::Limit), report.failure.is_some());
         leg.cause = report.failure.map_or(Cause::First, Cause::Retry);
-        self.refusals += u32::from(is_limit);
+        self.refused += u32::from(is_limit);
         if !is_limit {
             leg.report_to_member(config, &report, now);
         }
-        let (member, host, budget) = (leg.member.take(), leg.host, &config.live.budget);
+        let (member, host) = (leg.member.take(), leg.host);
         // A healthy host's name is never needed. A group's must not be read under a table's lock.
-        let is_news =
-            report.failure.is_some() || report.quota.is_some() || budget.health().may_hold(host);
         let name = match (&self.group, &member) {
-            _ if !is_news => None,
+            _ if !(stays || report.quota.is_some() || gates.health.may_hold(host)) => None,
             (Some(group), Some(_)) => Some(group.name()),
             _ => leg.name(request),
         };
-        let (health, limits) = (budget.health(), budget.limits());
-        let mut changes = [None; 2];
+        let changed = |change: Option<_>| {
+            change
+                .into_iter()
+                .for_each(|change| events::host_changed(config, host, name.as_deref(), change));
+        };
+
+        let mut is_shedding = false;
         if is_limit {
-            leg.health.hand_in(health);
-            budget.met_limit(host, now);
-        } else {
-            changes[0] = leg.health.report(health, &report, retrying, name.as_ref(), now);
+            leg.health.hand_in(&gates.health);
+        } else if stays || gates.health.may_hold(host) {
+            changed(leg.health.report(
+                &gates.health,
+                stays,
+                name.as_ref(),
+                now,
+                |health, permit, crowd| {
+                    let change = health.hear(&report, permit, crowd, false, now);
+                    is_shedding = health.is_shedding();
+                    change
+                },
+            ));
         }
-        let may_be_limit = report.throttle && report.failure == Some(Failure::Overload);
-        if is_limit || may_be_limit || report.failure.is_none() && limits.may_hold(host) {
-            let report = Report { shedding: may_be_limit && budget.is_shedding(host), ..report };
-            let ticket = leg.limit.get_or_insert_with(|| limit_ticket(config, request, host));
-            changes[1] = ticket.report(limits, &report, retrying, name.as_ref(), now);
-        } else if let Some(ticket) = &mut leg.limit {
-            ticket.hand_in(limits);
+
+        if !config.settings.throttle {
+            if is_limit || !stays && gates.retry_paces.may_hold(host) {
+                let ticket =
+                    leg.retry_pace.get_or_insert_with(|| limit_ticket(config, request, host));
+                let hear =
+                    |pace: &mut RetryPace, permit, crowd| pace.hear(&report, permit, crowd, now);
+                changed(ticket.report(&gates.retry_paces, stays, name.as_ref(), now, hear));
+            } else if let Some(ticket) = &mut leg.retry_pace {
+                ticket.hand_in(&gates.retry_paces);
+            }
+            return None;
         }
-        for change in changes.into_iter().flatten() {
-            events::host_changed(config, host, name.as_deref(), change);
+        if !stays {
+            gates.tally.count(host, report.sent);
         }
+        let may_be_refusal = is_limit || report.failure == Some(Failure::Overload);
+        if !(may_be_refusal || report.quota.is_some() || gates.throttles.may_hold(host)) {
+            return None;
+        }
+        let ticket = leg.throttle.get_or_insert_with(|| limit_ticket(config, request, host));
+        let signs = (gates.tally.read(host, report.sent), is_shedding || self.refusals.are_many());
+        let (change, last_accepted) = ticket.report(
+            &gates.throttles,
+            stays,
+            name.as_ref(),
+            now,
+            |throttle, permit, crowd| {
+                (throttle.hear(&report, permit, crowd, signs, now), throttle.last_accepted())
+            },
+        );
+        changed(change);
+        let refusal = self.refusals.note(&report, last_accepted, now)?;
+        self.held_since = self.held_since.min(now);
+        Some(refusal)
     }
 
     /// The URI of the attempt that the next one follows, if that is not the request's own.
@@ -370,7 +500,8 @@ impl Leg {
             cause,
             health: Ticket::new(host),
             copy: None,
-            limit: None,
+            throttle: None,
+            retry_pace: None,
             member: None,
             hedge: None,
             moved_to: None,
@@ -406,9 +537,11 @@ impl Leg {
     }
 
     fn hand_in(&mut self) {
-        self.health.hand_in(self.budget.health());
-        self.copy.iter_mut().for_each(|ticket| ticket.hand_in(self.budget.silences()));
-        self.limit.iter_mut().for_each(|ticket| ticket.hand_in(self.budget.limits()));
+        let gates = &self.budget.gates;
+        self.health.hand_in(&gates.health);
+        self.copy.iter_mut().for_each(|ticket| ticket.hand_in(&gates.silences));
+        self.throttle.iter_mut().for_each(|ticket| ticket.hand_in(&gates.throttles));
+        self.retry_pace.iter_mut().for_each(|ticket| ticket.hand_in(&gates.retry_paces));
     }
 }
 
@@ -418,9 +551,14 @@ impl Drop for Leg {
     }
 }
 
-fn limit_ticket(config: &Config, request: &RequestHead, host: Key) -> Ticket {
-    Ticket::new(match &config.hooks.rate_limit_key {
+/// A ticket to the rate limit that the request counts against.
+fn limit_ticket<C: Controller>(
+    config: &Config,
+    request: &RequestHead,
+    host: Key,
+) -> Box<Ticket<C>> {
+    Box::new(Ticket::new(match &config.hooks.rate_limit_key {
         Some(identify) => host.for_tenant(|hasher| identify(request, hasher)),
         None => host.for_credentials(request),
-    })
+    }))
 }

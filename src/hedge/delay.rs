@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::host::Entry;
+use crate::{host::Entry, time::Time};
 
 /// How many answers seed the percentile. Nothing is hedged before that.
 const SEED_CALLS: usize = 20;
@@ -42,12 +42,8 @@ pub(super) struct Delay {
 }
 
 impl Entry for Delay {
-    fn is_in_use(&self) -> bool {
-        false
-    }
-
-    fn is_worth_keeping(&self) -> bool {
-        true
+    fn forget_at(&self) -> Option<Time> {
+        Some(Time::NEVER)
     }
 }
 

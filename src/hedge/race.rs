@@ -172,9 +172,10 @@ impl<B: Replayable> Race<B> {
         if self.rank(&other) > rank { (other, runner_up) } else { (early, winner) }
     }
 
+    /// A delay is never out of date, so the time does not matter.
     #[inline]
     fn delay<T>(&self, change: impl FnOnce(&mut Delay) -> T) -> T {
-        self.hedging.delays.update(self.host, change)
+        self.hedging.delays.update(self.host, Time::LONG_AGO, change)
     }
 
     fn rank(&self, result: &Result<impl Inspect, BoxError>) -> Rank {

@@ -1,13 +1,13 @@
 //! Whether a host is down, and when to try it again.
 
-use std::time::Duration;
+use std::{any::Any, time::Duration};
 
-use super::rules::Change;
+use super::report::Change;
 use crate::time::Time;
 
 /// A host is down after this many failures in a row, over this long. A broken route or a flaky
 /// host has successes in between.
-const FAILURES: u32 = 10;
+pub(super) const FAILURES: u32 = 10;
 const SPAN: Duration = Duration::from_secs(1);
 /// A member of a group is put aside sooner, since that costs nothing while another answers.
 const MEMBER_FAILURES: u32 = 5;
@@ -20,6 +20,8 @@ pub(super) struct Breaker {
     failing_since: Time,
     pub(super) opened: Option<Time>,
     last_trial: Time,
+    /// Dropped when the host is back, or forgotten.
+    pub(super) while_down: Option<Box<dyn Any + Send>>,
 }
 
 impl Breaker {

@@ -3,15 +3,17 @@
 use std::{any::Any, fmt, sync::Arc, time::Duration};
 
 use super::{
-    gate::Gate,
+    gate::{Controller, Gate},
     health::Health,
     key::{Key, Path},
     pace::Pace,
-    rules::Rules,
-    silence::{OVERDUE, Silence},
-    table::Table,
+    retry_pace::RetryPace,
+    silence::Silence,
+    table::{FORGET_AFTER, Table},
+    tally::Tally,
+    throttle::Throttle,
 };
-use crate::time::Time;
+use crate::time::{AtomicTime, Time};
 
 /// What a [`RetryLayer`](crate::RetryLayer) knows of its hosts, and the limit on their retries.
 ///
@@ -29,17 +31,20 @@ use crate::time::Time;
 /// ```
 #[derive(Clone)]
 pub struct Budget {
-    gates: Arc<Gates>,
+    pub(crate) gates: Arc<Gates>,
     pub(crate) passes: u32,
     pub(crate) patience: Duration,
 }
 
-/// A healthy host has no entry in any, unless it is throttled or slow.
+/// A healthy host has no entry in any table, unless it is slow or announces a quota to the throttle.
 #[derive(Default)]
-struct Gates {
-    health: Table<Gate<Health>>,
-    limits: Table<Gate<Pace>>,
-    silences: Table<Gate<Silence>>,
+pub(crate) struct Gates {
+    pub(crate) health: Table<Gate<Health>>,
+    pub(crate) silences: Table<Gate<Silence>>,
+    pub(crate) throttles: Table<Gate<Throttle>>,
+    pub(crate) retry_paces: Table<Gate<RetryPace>>,
+    pub(crate) tally: Tally,
+    next_sweep: AtomicTime,
 }
 
 /// A troubled host, or one credential's rate limit at a host. See [`Budget::hosts`].
@@ -89,96 +94,89 @@ impl Budget {
 
     /// The hosts that have failed lately, and then the rate limits that are being met.
     pub fn hosts(&self) -> Vec<HostState> {
-        let now = Time::now();
-        let mut hosts = self.health().read_all(|gate| {
-            let breaker = &gate.rules.breaker;
+        let (gates, now) = (&self.gates, Time::now());
+        let mut hosts = gates.health.read_all(|gate| {
+            let breaker = &gate.controller.breaker;
             Some(HostState {
                 failures_in_a_row: breaker.failures_in_a_row,
                 down_for: breaker.opened.map(|opened| now - opened),
                 ..HostState::of(gate, now)?
             })
         });
-        hosts.extend(self.limits().read_all(|gate| {
-            let paused_for = Some(gate.rules.paused_until() - now).filter(|wait| !wait.is_zero());
-            let state =
-                HostState { rate: gate.rules.rate(), paused_for, ..HostState::of(gate, now)? };
-            (state.rate.is_some() || paused_for.is_some() || state.waiting > 0).then_some(state)
+        hosts.extend(gates.throttles.read_all(|gate| {
+            let throttle = &gate.controller;
+            HostState::of(gate, now)?.limited(&throttle.pace, throttle.paused_until() - now)
+        }));
+        hosts.extend(gates.retry_paces.read_all(|gate| {
+            let pace = &gate.controller.pace;
+            HostState::of(gate, now)?.limited(pace, pace.as_ref()?.paused_until - now)
         }));
         hosts
     }
+}
 
+impl Gates {
+    /// Whether anything may be known of a host. This seldom needs the key, and takes no lock but
+    /// once a minute, to forget the hosts that get no more calls.
     #[inline]
-    pub(crate) fn health(&self) -> &Table<Gate<Health>> {
-        &self.gates.health
-    }
-
-    #[inline]
-    pub(crate) fn limits(&self) -> &Table<Gate<Pace>> {
-        &self.gates.limits
-    }
-
-    pub(crate) fn silences(&self) -> &Table<Gate<Silence>> {
-        &self.gates.silences
-    }
-
-    /// Whether anything may be known of a host. This takes no lock, and seldom needs the key.
-    #[inline]
-    pub(crate) fn may_know(&self, host: impl FnOnce() -> Key) -> bool {
-        let Gates { health, limits, silences } = &*self.gates;
-        health.len() + limits.len() + silences.len() > 0 && {
+    pub(crate) fn may_know(&self, host: impl FnOnce() -> Key, now: Time) -> bool {
+        let Self { health, silences, throttles, retry_paces, .. } = self;
+        health.len() + silences.len() + throttles.len() + retry_paces.len() > 0 && {
+            self.sweep(now);
             let host = host();
-            health.may_hold(host) || limits.may_hold(host) || silences.may_hold(host)
+            health.may_hold(host)
+                || silences.may_hold(host)
+                || throttles.may_hold(host)
+                || retry_paces.may_hold(host)
         }
     }
 
-    pub(crate) fn met_limit(&self, host: Key, now: Time) {
-        if self.health().may_hold(host) {
-            self.health().update(host, |gate| gate.rules.last_limit = now);
+    pub(crate) fn sweep(&self, now: Time) {
+        if now > self.next_sweep.get() {
+            self.next_sweep.set(now + FORGET_AFTER);
+            self.health.sweep(now);
+            self.silences.sweep(now);
+            self.throttles.sweep(now);
+            self.retry_paces.sweep(now);
         }
     }
 
-    pub(crate) fn is_shedding(&self, host: Key) -> bool {
-        self.health().update(host, |gate| gate.rules.is_shedding())
-    }
-
+    /// The longest that `path` has lately taken to answer, if that was long.
     pub(crate) fn slowness(&self, host: Key, path: Path, now: Time) -> Duration {
-        self.silences().update(host, |gate| gate.rules.slowness(path, now))
+        self.silences.update(host, now, |gate| gate.controller.slowness(path, now))
     }
 
-    /// Hears of an answer that came after `silence`.
-    pub(crate) fn answered(
-        &self,
-        host: Key,
-        path: Path,
-        silence: Duration,
-        copy_won: bool,
-        now: Time,
-    ) {
-        if silence > OVERDUE || self.silences().may_hold(host) {
-            self.silences().update(host, |gate| {
-                gate.forget_if_stale(now);
-                gate.rules.answered(path, silence, copy_won, now);
-                gate.queue.wake_first(|| now);
-            });
-        }
+    pub(crate) fn is_down(&self, host: Key, now: Time) -> bool {
+        self.health.update(host, now, |gate| gate.controller.breaker.opened.is_some())
     }
 
     /// Keeps `guard` for as long as the host is down.
     #[cfg_attr(not(feature = "metrics"), allow(dead_code))]
     pub(crate) fn keep_while_down(&self, host: Key, guard: Box<dyn Any + Send>) {
-        self.health().update(host, |gate| {
-            gate.while_down = gate.rules.breaker.opened.map(|_| guard);
+        self.health.update(host, Time::now(), |gate| {
+            let breaker = &mut gate.controller.breaker;
+            breaker.while_down = breaker.opened.map(|_| guard);
         });
     }
 }
 
 impl HostState {
-    fn of<R: Rules>(gate: &Gate<R>, now: Time) -> Option<Self> {
+    fn of<C: Controller>(gate: &Gate<C>, now: Time) -> Option<Self> {
         let (host, waiting) = (gate.name.as_deref().unwrap_or("").to_owned(), gate.queue.len());
-        (waiting > 0 || !gate.rules.is_stale(now)).then(|| Self {
+        (waiting > 0 || now <= gate.controller.forget_at()).then(|| Self {
             host,
             waiting,
             ..Self::default()
+        })
+    }
+
+    fn limited(self, pace: &Option<Pace>, pause: Duration) -> Option<Self> {
+        let rate = pace.as_ref().map(|pace| 1.0 / pace.interval().as_secs_f64());
+        let paused_for = Some(pause).filter(|pause| !pause.is_zero());
+        (rate.is_some() || paused_for.is_some() || self.waiting > 0).then_some(Self {
+            rate,
+            paused_for,
+            ..self
         })
     }
 }
@@ -188,7 +186,7 @@ impl fmt::Debug for Budget {
         f.debug_struct("Budget")
             .field("passes", &self.passes)
             .field("patience", &self.patience)
-            .field("failing_hosts", &self.health().len())
+            .field("failing_hosts", &self.gates.health.len())
             .finish()
     }
 }

@@ -14,8 +14,9 @@ use http::Uri;
 
 use super::{
     budget::Budget,
+    gate::Ticket,
     key::{Key, Origin},
-    rules::{Change, Permit, Report},
+    report::{Change, Report},
     table::lock,
 };
 use crate::time::Time;
@@ -137,10 +138,18 @@ impl Endpoints {
     }
 
     /// The standing of the best member that is not among those `tried`, and not aside.
-    pub(crate) fn best_untried(&self, budget: &Budget, tried: &[Key]) -> Option<Standing> {
+    pub(crate) fn best_untried(
+        &self,
+        budget: &Budget,
+        tried: &[Key],
+        now: Time,
+    ) -> Option<Standing> {
         let group = lock(&self.group);
         let untried = group.members.iter().filter(|member| !tried.contains(&member.key));
-        untried.map(|member| member.standing(budget)).filter(|standing| !standing.is_aside()).min()
+        untried
+            .map(|member| member.standing(budget, now))
+            .filter(|standing| !standing.is_aside())
+            .min()
     }
 
     pub(crate) fn choose(&self, budget: &Budget, choice: &Choice<'_>, now: Time) -> Lease {
@@ -151,7 +160,7 @@ impl Endpoints {
         let (members, len) = (&group.members, group.members.len());
         let (mut best, mut trial) = (None, None);
         for index in (0..len).map(|n| (group.turn + n) % len) {
-            let (member, standing) = (&members[index], members[index].standing(budget));
+            let (member, standing) = (&members[index], members[index].standing(budget, now));
             let tried = choice.tried.iter().filter(|&&key| key == member.key).count();
             if let Standing::Aside { next_trial } = standing {
                 let due = match choice.repeatable {
@@ -178,7 +187,10 @@ impl Endpoints {
         let member = members[trial.unwrap_or(best)].clone();
         if trial.is_some() {
             member.on_trial.store(true, Relaxed);
-            _ = budget.health().update(member.key, |gate| gate.rules.breaker.trial(now));
+            _ = budget
+                .gates
+                .health
+                .update(member.key, now, |gate| gate.controller.breaker.trial(now));
         } else {
             group.turn = best + 1;
         }
@@ -211,13 +223,13 @@ impl Member {
         }
     }
 
-    fn standing(&self, budget: &Budget) -> Standing {
-        if !budget.health().may_hold(self.key) {
+    fn standing(&self, budget: &Budget, now: Time) -> Standing {
+        if !budget.gates.health.may_hold(self.key) {
             return Standing::Well;
         }
-        budget.health().update(self.key, |gate| match gate.rules.breaker.opened {
-            Some(_) => Standing::Aside { next_trial: gate.rules.breaker.next_trial() },
-            None if gate.rules.failed_lately() => Standing::FailedLately,
+        budget.gates.health.update(self.key, now, |gate| match gate.controller.breaker.opened {
+            Some(_) => Standing::Aside { next_trial: gate.controller.breaker.next_trial() },
+            None if gate.controller.failed_lately() => Standing::FailedLately,
             None => Standing::Well,
         })
     }
@@ -247,10 +259,10 @@ impl Lease {
 
     /// Tells the member's breaker how the attempt went.
     pub(crate) fn report(&self, budget: &Budget, report: &Report, now: Time) -> Option<Change> {
-        (report.failure.is_some() || budget.health().may_hold(self.key())).then_some(())?;
-        budget.health().update(self.key(), |gate| {
-            gate.name.get_or_insert_with(|| self.name().clone());
-            gate.hear(&Report { member: true, ..*report }, Permit::Free, now)
+        let health = &budget.gates.health;
+        (report.failure.is_some() || health.may_hold(self.key())).then_some(())?;
+        Ticket::new(self.key()).report(health, false, Some(self.name()), now, |health, _, crowd| {
+            health.hear(report, None, crowd, true, now)
         })
     }
 }

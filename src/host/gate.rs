@@ -1,283 +1,257 @@
-//! A set of rules with the queue that waits on them, and one call's ticket to both.
+//! A controller with the queue that waits on it, and one attempt's ticket to both.
 
-use std::{any::Any, sync::Arc, task::Waker, time::Duration};
+use std::{sync::Arc, task::Waker, time::Duration};
 
 use super::{
     key::Key,
-    queue::{Place, Queue},
-    rules::{Ask, Change, Crowd, Permit, Refusal, Report, Rules},
+    queue::{Place, Queue, Rank},
     table::{Entry, Table},
 };
 use crate::time::Time;
 
-/// The least time between two looks that a waiting call takes by itself.
-const LOOK_AGAIN: Duration = Duration::from_secs(1);
+pub(crate) trait Controller: Default {
+    /// What it must know of a call that wants to send.
+    type Need;
+    /// What it lets an attempt through on.
+    type Permit: Copy;
 
-#[derive(Default)]
-pub(crate) struct Gate<R> {
-    pub(super) name: Option<Arc<str>>,
-    pub(super) rules: R,
-    pub(super) queue: Queue,
-    /// How many tickets have joined.
-    calls: u32,
-    in_flight: u32,
-    /// Dropped when the host is back, or forgotten.
-    pub(super) while_down: Option<Box<dyn Any + Send>>,
+    /// Says whether an attempt may go now. It calls [`Line::is_first`] before it gives a permit.
+    fn ask(&mut self, need: &Self::Need, line: &mut Line<'_>, now: Time) -> Answer<Self::Permit>;
+
+    /// Takes back a permit whose attempt was not sent, or was cancelled.
+    fn give_back(&mut self, _: Self::Permit) {}
+
+    /// When all that it knows is out of date. That is long ago if it knows nothing.
+    fn forget_at(&self) -> Time;
 }
 
-impl<R: Rules> Entry for Gate<R> {
-    fn is_in_use(&self) -> bool {
-        self.calls > 0
-    }
-
-    fn is_worth_keeping(&self) -> bool {
-        self.rules.remembers()
-    }
-}
-
-impl<R: Rules> Gate<R> {
-    fn crowd(&self) -> Crowd {
-        Crowd { calls: self.calls, waiting: self.queue.len(), in_flight: self.in_flight }
-    }
-
-    fn take_back(&mut self, permit: Permit) {
-        self.in_flight -= 1;
-        self.rules.give_back(permit);
-    }
-
-    pub(super) fn forget_if_stale(&mut self, now: Time) {
-        if self.calls == 0 && self.rules.is_stale(now) {
-            *self = Self { name: self.name.take(), ..Self::default() };
-        }
-    }
-
-    /// Hears of an attempt, whether or not its call has joined.
-    pub(super) fn hear(&mut self, report: &Report, permit: Permit, now: Time) -> Option<Change> {
-        self.forget_if_stale(now);
-        let change = self.rules.hear(report, permit, self.crowd(), now);
-        if change == Some(Change::Back) {
-            self.while_down = None;
-        }
-        if report.failure.is_none() && self.rules.last_served() >= now {
-            self.queue.served(now);
-        }
-        self.queue.wake_first(|| now);
-        change
-    }
-
-    fn answer(
-        &mut self,
-        wait: &Wait,
-        ask: &Ask,
-        is_new: bool,
-        now: Time,
-    ) -> Result<Permit, Answer> {
-        if is_new && self.rules.exempts(ask) {
-            return Ok(Permit::Free);
-        }
-        // A call that is not first looks ever more rarely, in case the first is never polled.
-        let mut until = now + LOOK_AGAIN.max((now - wait.since).saturating_mul(4));
-        if self.queue.is_first(wait.place, now) {
-            match self.rules.admit(ask, self.crowd(), now) {
-                Ok(permit) => return Ok(permit),
-                Err(due) => until = due.min(now + LOOK_AGAIN),
-            }
-        }
-        let ahead = if is_new { self.queue.len() } else { 0 };
-        if let Some(refusal) = self.rules.refuses(ask, ahead, now) {
-            return Err(Answer::Refused(refusal));
-        }
-        // A slow host is given the time to answer the attempts that are on their way.
-        let answering = now - self.rules.last_served() < ask.patience
-            || self.in_flight > 0 && self.rules.expects_success(now);
-        let answering = answering && !ask.patience.is_zero();
-        let expired = now >= wait.expires;
-        if is_new && self.queue.is_full() {
-            return Err(Answer::Refused(Refusal::QueueFull));
-        }
-        if expired && self.queue.turns_away(answering, now) {
-            let reprieve = self.rules.reprieves(ask).then_some(Permit::Free);
-            return reprieve.ok_or(Answer::Refused(Refusal::Patience));
-        }
-        Err(Answer::Wait(if expired { until } else { until.min(wait.expires) }))
-    }
-}
-
-pub(crate) enum Answer {
-    Go,
+pub(crate) enum Answer<P = ()> {
+    /// The attempt may go, on a permit unless it needs none.
+    Go(Option<P>),
     /// Ask again when woken, or at this time.
     Wait(Time),
-    Refused(Refusal),
+    Denied(Denial),
 }
 
-/// What one call holds at one gate. It must be [returned](Self::hand_in).
-pub(crate) struct Ticket {
-    key: Key,
-    joined: bool,
-    wait: Option<Wait>,
-    /// Leave for the next attempt, and what the attempt in flight went on.
-    granted: Option<Permit>,
-    in_flight: Option<Permit>,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Denial {
+    OutOfPatience,
+    QueueFull,
+    CircuitOpen,
+    /// The host has asked for a pause of this length, which is too long for the call.
+    TooLate(Duration),
+    /// The host has accepted nothing for so long that its refusals are no rate limit.
+    StaysClosed,
+}
+
+#[derive(Default)]
+pub(crate) struct Gate<C> {
+    pub(super) name: Option<Arc<str>>,
+    pub(super) controller: C,
+    pub(super) queue: Queue,
+    calls: u32,
+    in_flight: u32,
+}
+
+/// How many calls are using a gate.
+#[derive(Clone, Copy)]
+pub(crate) struct Crowd {
+    /// Those that wait, have a permit, or are in a backoff after a failure.
+    pub(super) calls: u32,
+    pub(super) waiting: usize,
+    /// Attempts that have a permit, and have not been heard of.
+    pub(super) in_flight: u32,
+}
+
+/// The queue, as one call in it or about to join it sees it.
+pub(crate) struct Line<'a> {
+    queue: &'a mut Queue,
+    wait: &'a mut Wait,
+    now: Time,
+    /// When the call must look again in case those before it are not being polled.
+    look_again: Time,
+    pub(super) is_new: bool,
+    pub(super) crowd: Crowd,
 }
 
 #[derive(Clone, Copy)]
 struct Wait {
     place: Place,
     since: Time,
-    expires: Time,
+    patient_until: Time,
 }
 
-impl Ticket {
-    pub(crate) fn new(key: Key) -> Self {
-        Self { key, joined: false, wait: None, granted: None, in_flight: None }
+impl Line<'_> {
+    /// Gives the call its `rank`, and says whether no other comes before it.
+    pub(super) fn is_first(&mut self, rank: Rank) -> bool {
+        if rank != self.wait.place.0 {
+            self.queue.leave(self.wait.place, self.now);
+            self.wait.place.0 = rank;
+        }
+        let behind = self.queue.behind(self.wait.place, self.wait.since, self.now);
+        self.look_again = behind.unwrap_or(Time::NEVER);
+        behind.is_none()
     }
 
-    /// Asks for leave to send the next attempt. With no `waker`, the call does not join the queue.
-    pub(crate) fn ask<R: Rules>(
+    /// When the call's patience ends, for a controller that sets that.
+    pub(super) fn patient_until(&mut self) -> &mut Time {
+        &mut self.wait.patient_until
+    }
+}
+
+impl<C: Controller> Entry for Gate<C> {
+    fn forget_at(&self) -> Option<Time> {
+        (self.calls == 0).then(|| self.controller.forget_at())
+    }
+}
+
+impl<C> Gate<C> {
+    fn crowd(&self) -> Crowd {
+        Crowd { calls: self.calls, waiting: self.queue.len(), in_flight: self.in_flight }
+    }
+}
+
+/// What one attempt holds at one gate. It must be [handed in](Self::hand_in).
+pub(crate) struct Ticket<C: Controller> {
+    key: Key,
+    joined: bool,
+    wait: Option<Wait>,
+    permit: Option<C::Permit>,
+}
+
+impl<C: Controller> Ticket<C> {
+    pub(crate) fn new(key: Key) -> Self {
+        Self { key, joined: false, wait: None, permit: None }
+    }
+
+    /// Asks for leave to send. With no `waker`, the call does not join the queue.
+    pub(crate) fn ask(
         &mut self,
-        gates: &Table<Gate<R>>,
-        ask: &Ask,
+        gates: &Table<Gate<C>>,
+        need: &C::Need,
         waker: Option<&Waker>,
         now: Time,
     ) -> Answer {
-        if self.granted.is_some() {
-            return Answer::Go;
+        if self.permit.is_some() {
+            return Answer::Go(Some(()));
         }
-        gates.update(self.key, |gate| {
-            self.join(gate, now);
-            let was_waiting = self.wait.take();
-            let wait = was_waiting.unwrap_or_else(|| {
-                let patience =
-                    if gate.queue.is_refusing(now) { Duration::ZERO } else { ask.patience };
-                let expires = now + patience.max(ask.backoff);
-                Wait { place: gate.queue.next_place(R::rank(ask)), since: now, expires }
-            });
-            let answer = gate.answer(&wait, ask, was_waiting.is_none(), now);
+        gates.update(self.key, now, |gate| {
+            let (had_joined, was_waiting) = (self.joined, self.wait.take());
+            self.set_joined(gate, true);
+            let new =
+                || Wait { place: gate.queue.next_place(), since: now, patient_until: Time::NEVER };
+            let (mut wait, is_new) = (was_waiting.unwrap_or_else(new), was_waiting.is_none());
+            let (crowd, queue) = (gate.crowd(), &mut gate.queue);
+            let mut line =
+                Line { queue, wait: &mut wait, now, look_again: Time::NEVER, is_new, crowd };
+            let answer = match gate.controller.ask(need, &mut line, now) {
+                Answer::Wait(_) if is_new && line.queue.is_full() => {
+                    Answer::Denied(Denial::QueueFull)
+                }
+                Answer::Wait(until) => Answer::Wait(until.min(line.look_again)),
+                Answer::Denied(denial) => Answer::Denied(denial),
+                Answer::Go(permit) => {
+                    self.permit = permit;
+                    gate.in_flight += u32::from(permit.is_some());
+                    self.set_joined(gate, had_joined || permit.is_some());
+                    Answer::Go(permit.map(drop))
+                }
+            };
             match (&answer, waker) {
-                (&Err(Answer::Wait(until)), Some(waker)) => {
+                (&Answer::Wait(until), Some(waker)) => {
                     gate.queue.wait(wait.place, waker, until);
                     self.wait = Some(wait);
                 }
-                _ if was_waiting.is_some() => {
-                    gate.queue.leave(wait.place);
-                    gate.queue.wake_first(|| now);
-                }
-                _ => {}
+                _ => gate.queue.leave(wait.place, now),
             }
-            self.granted = answer.as_ref().ok().copied();
-            gate.in_flight += u32::from(self.granted.is_some());
-            answer.err().unwrap_or(Answer::Go)
+            answer
         })
     }
 
-    pub(crate) fn granted(&self) -> Option<Permit> {
-        self.granted
-    }
-
-    /// Uses up the leave that was granted, and leaves the gate.
-    pub(crate) fn spend<R: Rules>(&mut self, gates: &Table<Gate<R>>) {
-        self.granted = self.granted.map(|_| Permit::Free);
-        self.hand_in(gates);
-    }
-
-    pub(crate) fn sent(&mut self) {
-        self.in_flight = self.granted.take();
-    }
-
-    /// Tells the gate how the attempt went. A call that `stays` counts among the gate's calls.
-    pub(crate) fn report<R: Rules>(
+    /// Lets the controller `hear` how the attempt went, and on which permit. A call that `stays`
+    /// for a retry counts among the gate's calls.
+    pub(crate) fn report<T>(
         &mut self,
-        gates: &Table<Gate<R>>,
-        report: &Report,
+        gates: &Table<Gate<C>>,
         stays: bool,
         name: Option<&Arc<str>>,
         now: Time,
-    ) -> Option<Change> {
-        let permit = self.in_flight.take();
-        if !self.joined && !stays && report.failure.is_none() && !gates.may_hold(self.key) {
-            return None;
-        }
-        gates.update(self.key, |gate| {
-            if stays {
-                self.join(gate, now);
-            }
-            if gate.name.is_none() {
-                gate.name = name.cloned();
-            }
+        hear: impl FnOnce(&mut C, Option<C::Permit>, Crowd) -> T,
+    ) -> T {
+        gates.update(self.key, now, |gate| {
+            let permit = self.permit.take();
             gate.in_flight -= u32::from(permit.is_some());
-            let change = gate.hear(report, permit.unwrap_or_default(), now);
-            if report.failure.is_none() {
-                self.part(gate);
-            }
-            change
+            gate.name = gate.name.take().or_else(|| name.cloned());
+            self.set_joined(gate, stays);
+            let crowd = gate.crowd();
+            let heard = hear(&mut gate.controller, permit, crowd);
+            gate.queue.wake_first(now);
+            heard
         })
     }
 
-    /// Leaves the queue, and gives back leave that was not used.
-    pub(crate) fn withdraw<R: Rules>(&mut self, gates: &Table<Gate<R>>) {
-        if self.wait.is_some() || self.granted.is_some() {
-            gates.update(self.key, |gate| self.withdraw_from(gate));
+    pub(crate) fn permit(&self) -> Option<C::Permit> {
+        self.permit
+    }
+
+    /// Leaves the queue, and gives back a permit that has not been reported on.
+    pub(crate) fn withdraw(&mut self, gates: &Table<Gate<C>>) {
+        if self.wait.is_some() || self.permit.is_some() {
+            self.give_up(gates, self.joined);
         }
     }
 
-    /// Gives back everything.
-    pub(crate) fn hand_in<R: Rules>(&mut self, gates: &Table<Gate<R>>) {
+    /// The same, and no longer counts among the gate's calls.
+    pub(crate) fn hand_in(&mut self, gates: &Table<Gate<C>>) {
         if self.joined {
-            gates.update(self.key, |gate| self.part(gate));
+            self.give_up(gates, false);
         }
     }
 
-    fn join<R: Rules>(&mut self, gate: &mut Gate<R>, now: Time) {
-        if !std::mem::replace(&mut self.joined, true) {
-            gate.forget_if_stale(now);
-            gate.calls += 1;
-        }
+    fn give_up(&mut self, gates: &Table<Gate<C>>, stays: bool) {
+        let now = Time::now();
+        gates.update(self.key, now, |gate| {
+            self.set_joined(gate, stays);
+            if let Some(permit) = self.permit.take() {
+                gate.in_flight -= 1;
+                gate.controller.give_back(permit);
+                gate.queue.wake_first(now);
+            }
+            self.wait.take().into_iter().for_each(|wait| gate.queue.leave(wait.place, now));
+        });
     }
 
-    fn part<R: Rules>(&mut self, gate: &mut Gate<R>) {
-        gate.calls -= u32::from(std::mem::take(&mut self.joined));
-        self.in_flight.take().into_iter().for_each(|permit| gate.take_back(permit));
-        self.withdraw_from(gate);
-    }
-
-    fn withdraw_from<R: Rules>(&mut self, gate: &mut Gate<R>) {
-        self.granted.take().into_iter().for_each(|permit| gate.take_back(permit));
-        self.wait.take().into_iter().for_each(|wait| gate.queue.leave(wait.place));
-        gate.queue.wake_first(Time::now);
+    fn set_joined(&mut self, gate: &mut Gate<C>, joined: bool) {
+        gate.calls = gate.calls + u32::from(joined) - u32::from(self.joined);
+        self.joined = joined;
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::{Lane, health::Health};
+
+    #[derive(Default)]
+    struct Shut;
+
+    impl Controller for Shut {
+        type Need = ();
+        type Permit = ();
+
+        fn ask(&mut self, (): &(), _: &mut Line<'_>, _: Time) -> Answer {
+            Answer::Wait(Time::NEVER)
+        }
+
+        fn forget_at(&self) -> Time {
+            Time::LONG_AGO
+        }
+    }
 
     #[test]
     fn a_million_calls_may_wait_and_no_more() {
-        let ask = Ask {
-            lane: Lane::Fault,
-            attempts: 1,
-            refusals: 0,
-            is_last: false,
-            retries: 3,
-            passes: 3,
-            budget: true,
-            breaker: false,
-            throttle: false,
-            patience: Duration::from_secs(10),
-            backoff: Duration::ZERO,
-            deadline: Time::NEVER,
-        };
-        let (gates, key, now) = (Table::<Gate<Health>>::default(), Key::unique(), Time::now());
-        gates.update(key, |gate| {
-            gate.calls = 999_999;
-            for _ in 0..gate.calls {
-                let place = gate.queue.next_place(Health::rank(&ask));
-                gate.queue.wait(place, Waker::noop(), Time::NEVER);
-            }
-        });
-        let join = || Ticket::new(key).ask(&gates, &ask, Some(Waker::noop()), now);
-        assert!(matches!(join(), Answer::Wait(_)));
-        assert!((0..100).all(|_| matches!(join(), Answer::Refused(Refusal::QueueFull))));
+        let (gates, key, now) = (Table::<Gate<Shut>>::default(), Key::unique(), Time::now());
+        let join = || Ticket::new(key).ask(&gates, &(), Some(Waker::noop()), now);
+        assert!((0..1_000_000).all(|_| matches!(join(), Answer::Wait(_))));
+        assert!((0..100).all(|_| matches!(join(), Answer::Denied(Denial::QueueFull))));
     }
 }

@@ -109,7 +109,7 @@ impl Key {
         let mut sum = 0u64;
         head.each_header(|name, value| {
             if CREDENTIALS.contains(&name) {
-                sum = sum.wrapping_add(SECRET.hash_one(value));
+                sum = sum.wrapping_add(signer(value).unwrap_or_else(|| SECRET.hash_one(value)));
             }
         });
         self.with_tenant(sum)
@@ -122,6 +122,20 @@ impl Key {
     pub(super) fn slot(self) -> usize {
         (self.0 % SLOTS) as usize
     }
+}
+
+/// A hash of who has signed a request, if `credential` holds a signature, which differs each time.
+fn signer(credential: &[u8]) -> Option<u64> {
+    let (scheme, rest) = str::from_utf8(credential).ok()?.split_once(' ')?;
+    let is_any = |name: &str, names: &str| names.split(' ').any(|it| it.eq_ignore_ascii_case(name));
+    if is_any(scheme, "SharedKey SharedKeyLite AWS OSS") {
+        return Some(SECRET.hash_one(rest.split_once(':')?.0));
+    }
+    // As in SigV4, OAuth 1.0a, Digest, Hawk, HTTP signatures and Akamai's EdgeGrid.
+    let names = "Credential oauth_consumer_key oauth_token username id keyId client_token";
+    let parameters = rest.split([',', ';', '&']).filter_map(|parameter| parameter.split_once('='));
+    let signers = parameters.filter(|(name, _)| is_any(name.trim(), names));
+    signers.map(|(_, value)| SECRET.hash_one(value)).reduce(u64::wrapping_add)
 }
 
 #[cfg(test)]

@@ -1,8 +1,17 @@
 //! All state that calls share: what is known of each host, and the calls that wait for it.
 //!
-//! An attempt passes up to two gates. One guards the host's health, with the retry tokens and the
-//! breaker. The other guards its rate limit for one credential, with the pace and the quota. Each
-//! hears how attempts went and answers "may this one go now?". Nothing here needs a runtime.
+//! A *controller* hears what became of attempts, and answers when the next may go:
+//!
+//! | Controller | Holds back | Because |
+//! |---|---|---|
+//! | `Health` | retries, and with the breaker all attempts | the host is failing |
+//! | `Silence` | copies of silent reads | the host may only be slow |
+//! | `Throttle` | all attempts, with `throttle()` | a rate limit |
+//! | `RetryPace` | retries, without `throttle()` | a rate limit |
+//!
+//! A *gate* is a controller with its queue, and a *ticket* is one attempt's place at a gate. A
+//! *refusal* is always the host's, as in a 429. When a gate ends a wait, that is a *denial*.
+//! The time is always an argument, so nothing here needs a runtime.
 
 mod breaker;
 mod budget;
@@ -10,15 +19,18 @@ mod endpoints;
 mod gate;
 mod health;
 mod key;
-mod limit;
 mod pace;
 mod paths;
+mod patience;
 mod queue;
 mod quota;
-mod rules;
+mod report;
+mod retry_pace;
 mod silence;
 mod stall;
 mod table;
+mod tally;
+mod throttle;
 mod tokens;
 
 pub use self::{
@@ -27,10 +39,13 @@ pub use self::{
 };
 pub(crate) use self::{
     endpoints::{Choice, Lease, Standing},
-    gate::{Answer, Ticket},
+    gate::{Answer, Controller, Denial, Ticket},
+    health::{Health, HealthNeed},
     key::{Key, Origin, Path},
-    limit::LONGEST_WAIT,
-    rules::{Ask, Change, Lane, Permit, Refusal, Report},
-    silence::OVERDUE,
+    patience::Willing,
+    report::{Change, Report},
+    retry_pace::{RetryNeed, RetryPace},
+    silence::{CopyNeed, OVERDUE, Silence},
     table::{Entry, Table, lock},
+    throttle::{LONGEST_WAIT, Refusals, Throttle, ThrottleNeed},
 };

@@ -1,4 +1,4 @@
-//! The rules for a host that has been silent: how slow it is, and how many copies it is sent.
+//! The controller for a host that has been silent: how slow it is, and how many copies it is sent.
 //!
 //! A copy rescues an attempt that was lost, but at a slow host it only adds load. So copies need
 //! tokens, which only quick answers earn.
@@ -6,26 +6,31 @@
 use std::time::Duration;
 
 use super::{
+    gate::{Answer, Controller, Line},
     key::Path,
     paths::Paths,
-    rules::{Ask, Change, Crowd, Permit, Refusal, Report, Rules},
+    table::FORGET_AFTER,
+    tokens::Tokens,
 };
 use crate::time::Time;
 
 /// An attempt that has been silent for this long may be lost, and an answer that took longer is slow.
 pub(crate) const OVERDUE: Duration = Duration::from_secs(10);
 /// Slow calls may come rarely, so slowness is remembered for this long.
-const REMEMBER: Duration = Duration::from_secs(10 * 60);
-/// With no token, one call in this time may send its copies, to find out whether they help.
-const FREE_CALL_EVERY: Duration = Duration::from_secs(60);
+pub(super) const REMEMBER: Duration = Duration::from_secs(10 * 60);
 /// A copy costs this many quick answers.
-const TOKEN: u32 = 10;
-const MAX_SAVED: u32 = 20 * TOKEN;
+const COPY: i64 = 10;
+
+pub(crate) struct CopyNeed {
+    /// How many attempts the call has made.
+    pub(crate) attempts: u32,
+    /// With no tokens, it may still be the one call that finds out whether copies help.
+    pub(crate) may_probe: bool,
+}
 
 #[derive(Default)]
 pub(crate) struct Silence {
-    saved: u32,
-    last_free_call: Time,
+    tokens: Tokens<0, COPY>,
     last_silence: Time,
     /// The longest of the slow answers, when the last of them came, and their paths.
     slowest: Duration,
@@ -41,7 +46,7 @@ impl Silence {
     }
 
     /// Hears of an answer that came after `silence`.
-    pub(super) fn answered(&mut self, path: Path, silence: Duration, copy_won: bool, now: Time) {
+    pub(crate) fn answered(&mut self, path: Path, silence: Duration, copy_won: bool, now: Time) {
         if silence > OVERDUE {
             if now - self.last_slow > REMEMBER {
                 (self.slowest, self.slow_paths) = Default::default();
@@ -49,58 +54,36 @@ impl Silence {
             (self.slowest, self.last_slow) = (self.slowest.max(silence), now);
             self.slow_paths.add(path);
         } else if now - self.last_silence <= REMEMBER {
-            self.saved = (self.saved + if copy_won { 2 * TOKEN } else { 1 }).min(MAX_SAVED);
+            self.tokens.earn(if copy_won { 2 * COPY } else { 1 }, 0);
         }
     }
 }
 
-impl Rules for Silence {
-    /// A call's first copy is likelier to help than its third.
-    fn rank(ask: &Ask) -> (usize, u32) {
-        (0, ask.attempts)
-    }
+impl Controller for Silence {
+    type Need = CopyNeed;
+    /// The tokens that the copy paid. A call whose copy paid none may send its others too.
+    type Permit = i64;
 
-    fn admit(&mut self, ask: &Ask, _: Crowd, now: Time) -> Result<Permit, Time> {
+    fn ask(&mut self, need: &CopyNeed, line: &mut Line<'_>, now: Time) -> Answer<i64> {
         self.last_silence = now;
-        if let Some(left) = self.saved.checked_sub(TOKEN) {
-            self.saved = left;
-            return Ok(Permit::Turn);
+        // A call's first copy is likelier to help than its third.
+        if !line.is_first((0, need.attempts)) {
+            Answer::Wait(Time::NEVER)
+        } else if self.tokens.take(COPY, 0) {
+            Answer::Go(Some(COPY))
+        } else if need.may_probe {
+            let probe = self.tokens.probe(FORGET_AFTER, Time::NEVER, now);
+            probe.map_or_else(Answer::Wait, |()| Answer::Go(Some(0)))
+        } else {
+            Answer::Wait(Time::NEVER)
         }
-        match self.last_free_call + FREE_CALL_EVERY {
-            _ if ask.passes == 0 => Err(Time::NEVER),
-            due if now < due => Err(due),
-            _ => {
-                self.last_free_call = now;
-                Ok(Permit::Free)
-            }
-        }
     }
 
-    fn give_back(&mut self, permit: Permit) {
-        self.saved += if permit == Permit::Turn { TOKEN } else { 0 };
+    fn give_back(&mut self, paid: i64) {
+        self.tokens.give_back(paid);
     }
 
-    fn refuses(&self, _: &Ask, _: usize, _: Time) -> Option<Refusal> {
-        None
-    }
-
-    fn hear(&mut self, _: &Report, _: Permit, _: Crowd, _: Time) -> Option<Change> {
-        None
-    }
-
-    fn last_served(&self) -> Time {
-        Time::NEVER
-    }
-
-    fn expects_success(&self, _: Time) -> bool {
-        true
-    }
-
-    fn remembers(&self) -> bool {
-        self.last_silence.max(self.last_slow) != Time::LONG_AGO
-    }
-
-    fn is_stale(&self, now: Time) -> bool {
-        now - self.last_silence.max(self.last_slow) > REMEMBER
+    fn forget_at(&self) -> Time {
+        self.last_silence.max(self.last_slow) + REMEMBER
     }
 }

@@ -7,19 +7,22 @@ use std::{
         Mutex, MutexGuard, PoisonError,
         atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use super::key::{Key, SLOTS};
+use crate::time::Time;
 
 /// One more entry than this evicts those of the less recently used half that are not in use.
 const MAX_ENTRIES: usize = 10_000;
 
-pub(crate) trait Entry: Default {
-    /// Whether a call relies on the entry now.
-    fn is_in_use(&self) -> bool;
+/// News of a host is out of date after this long. A host that has been left alone starts afresh,
+/// and one that is being spared is tried again.
+pub(super) const FORGET_AFTER: Duration = Duration::from_secs(60);
 
-    /// Whether the entry says anything that its absence would not.
-    fn is_worth_keeping(&self) -> bool;
+pub(crate) trait Entry: Default {
+    /// After when the entry says nothing that its absence would not, unless a call relies on it.
+    fn forget_at(&self) -> Option<Time>;
 }
 
 pub(crate) struct Table<V> {
@@ -60,8 +63,8 @@ impl<V: Entry> Table<V> {
         self.len_by_slot[key.slot()].load(Relaxed) > 0
     }
 
-    /// Changes an entry, which is made if it is missing.
-    pub(crate) fn update<T>(&self, key: Key, change: impl FnOnce(&mut V) -> T) -> T {
+    /// Changes an entry, which is made if it is missing or out of date.
+    pub(crate) fn update<T>(&self, key: Key, now: Time, change: impl FnOnce(&mut V) -> T) -> T {
         let entries = &mut *lock(&self.entries);
         if entries.map.len() >= MAX_ENTRIES.max(entries.survivors * 3 / 2) {
             self.evict(entries);
@@ -72,8 +75,12 @@ impl<V: Entry> Table<V> {
         });
         entries.uses += 1;
         *used = entries.uses;
+        let is_stale = |value: &V| value.forget_at().is_some_and(|at| now > at);
+        if value.forget_at().is_some_and(|at| at != Time::LONG_AGO && now > at) {
+            **value = V::default();
+        }
         let result = change(value);
-        if !value.is_in_use() && !value.is_worth_keeping() {
+        if is_stale(value) {
             entries.map.remove(&key);
             self.len_by_slot[key.slot()].fetch_sub(1, Relaxed);
         }
@@ -89,12 +96,23 @@ impl<V: Entry> Table<V> {
         lock(&self.entries).map.values().filter_map(|(_, value)| read(value)).collect()
     }
 
+    /// Forgets what is out of date, at hosts that get no more calls.
+    pub(crate) fn sweep(&self, now: Time) {
+        let entries = &mut *lock(&self.entries);
+        self.remove(entries, |_, value| value.forget_at().is_some_and(|at| now > at));
+    }
+
     #[cold]
     fn evict(&self, entries: &mut Entries<V>) {
         let mut uses: Vec<u64> = entries.map.values().map(|(used, _)| *used).collect();
         let median = *uses.select_nth_unstable(entries.map.len() / 2).1;
-        let old = entries.map.extract_if(|_, (used, value)| *used < median && !value.is_in_use());
-        old.for_each(|(key, _)| _ = self.len_by_slot[key.slot()].fetch_sub(1, Relaxed));
+        self.remove(entries, |used, value| used < median && value.forget_at().is_some());
+    }
+
+    fn remove(&self, entries: &mut Entries<V>, goes: impl Fn(u64, &V) -> bool) {
+        let gone = entries.map.extract_if(|_, (used, value)| goes(*used, value));
+        gone.for_each(|(key, _)| _ = self.len_by_slot[key.slot()].fetch_sub(1, Relaxed));
+        self.len.store(entries.map.len(), Relaxed);
         // The marks that removals leave would otherwise make the map grow.
         entries.map.shrink_to_fit();
         entries.survivors = entries.map.len();
@@ -136,26 +154,22 @@ mod tests {
     }
 
     impl Entry for Counter {
-        fn is_in_use(&self) -> bool {
-            self.in_use
-        }
-
-        fn is_worth_keeping(&self) -> bool {
-            self.count > 0
+        fn forget_at(&self) -> Option<Time> {
+            (!self.in_use).then_some(if self.count > 0 { Time::NEVER } else { Time::LONG_AGO })
         }
     }
 
     #[test]
     fn it_is_bounded_and_keeps_what_is_recent_or_in_use() {
         let (table, recent, in_use) = (Table::<Counter>::default(), Key::unique(), Key::unique());
-        table.update(in_use, |entry| entry.in_use = true);
+        table.update(in_use, Time::now(), |entry| entry.in_use = true);
         for _ in 0..100_000 {
-            table.update(recent, |entry| entry.count += 1);
-            table.update(Key::unique(), |entry| entry.count += 1);
+            table.update(recent, Time::now(), |entry| entry.count += 1);
+            table.update(Key::unique(), Time::now(), |entry| entry.count += 1);
             assert!(table.len() <= MAX_ENTRIES);
         }
-        assert_eq!(table.update(recent, |entry| entry.count), 100_000);
-        assert!(table.update(in_use, |entry| entry.in_use));
+        assert_eq!(table.update(recent, Time::now(), |entry| entry.count), 100_000);
+        assert!(table.update(in_use, Time::now(), |entry| entry.in_use));
         let counted: u32 = table.len_by_slot.iter().map(|len| len.load(Relaxed)).sum();
         assert_eq!(counted as usize, table.len());
     }
@@ -163,9 +177,9 @@ mod tests {
     #[test]
     fn an_entry_that_says_nothing_is_removed() {
         let (table, key) = (Table::<Counter>::default(), Key::unique());
-        table.update(key, |entry| entry.count = 1);
+        table.update(key, Time::now(), |entry| entry.count = 1);
         assert!(table.may_hold(key) && table.may_hold(key.for_tenant(|hasher| hasher.write_u8(1))));
-        table.update(key, |entry| entry.count = 0);
+        table.update(key, Time::now(), |entry| entry.count = 0);
         assert!(!table.may_hold(key) && table.len() == 0);
     }
 }

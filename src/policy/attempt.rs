@@ -13,7 +13,7 @@ use tower::timeout::error::Elapsed;
 use super::{
     describe::describe,
     errors::{self, ErrorClass},
-    hints::parse_retry_after,
+    hints::{named_delay, tells_of_a_limit},
 };
 use crate::{
     error::{DynError, TimedOut},
@@ -36,6 +36,7 @@ pub struct Attempt<'a> {
     pub(crate) deadline: Time,
     pub(crate) wall_clock: Option<&'a WallClock>,
     pub(crate) redirects_disabled: bool,
+    pub(crate) throttled: bool,
     /// The attempt failed before the client had read anything of its streamed body.
     #[cfg_attr(not(feature = "grpc"), allow(dead_code))]
     pub(crate) body_unread: bool,
@@ -92,6 +93,7 @@ impl<'a> Attempt<'a> {
             deadline: Time::NEVER,
             wall_clock: None,
             redirects_disabled: false,
+            throttled: false,
             body_unread: false,
         }
     }
@@ -164,19 +166,34 @@ impl<'a> Attempt<'a> {
         self.error().is_some_and(errors::is_timeout)
     }
 
-    /// The delay that the response asks for. See [`parse_retry_after`].
+    /// The delay that the response asks for. See [`parse_retry_after`](crate::parse_retry_after).
+    ///
+    /// With the throttle, OpenAI's and Anthropic's resets do not count, since they are the time until
+    /// a quota is full.
     pub fn retry_after(&self) -> Option<Duration> {
-        parse_retry_after(self.response()?.headers, self.wall_time())
+        named_delay(self.response()?.headers, self.wall_time(), self.throttled)
+    }
+
+    /// Whether the response is a 429, or to the throttle a 403 that tells of a limit, as GitHub's do.
+    pub(crate) fn is_refusal(&self) -> bool {
+        self.response().is_some_and(|head| match head.status.as_u16() {
+            403 => {
+                self.throttled && (tells_of_a_limit(head.headers) || self.retry_after().is_some())
+            }
+            status => status == 429,
+        })
     }
 
     pub(crate) fn wall_time(&self) -> SystemTime {
         self.wall_clock.map_or_else(SystemTime::now, |clock| clock())
     }
 
-    /// The server's own advice, in `x-should-retry`.
+    /// The server's own advice, in `x-should-retry` or `stripe-should-retry`.
     pub(crate) fn should_retry(&self) -> Option<bool> {
-        let advice = self.response()?.headers.get("x-should-retry")?.to_str().ok()?;
-        advice.trim().to_ascii_lowercase().parse().ok()
+        let headers = self.response()?.headers;
+        let advice =
+            headers.get("x-should-retry").or_else(|| headers.get("stripe-should-retry"))?;
+        advice.to_str().ok()?.trim().to_ascii_lowercase().parse().ok()
     }
 
     /// Whether a client that follows redirects ended at another URL than it was given.

@@ -10,13 +10,11 @@ use crate::settings::{Jitter, RetryAfter, Settings};
 pub(crate) struct Backoff {
     rng: SmallRng,
     doublings: u32,
-    /// How much jitter has taken off the waits that were capped.
-    shaved: Duration,
 }
 
 impl Backoff {
     pub(crate) fn new(seed: u64) -> Self {
-        Self { rng: SmallRng::seed_from_u64(seed), doublings: 0, shaved: Duration::ZERO }
+        Self { rng: SmallRng::seed_from_u64(seed), doublings: 0 }
     }
 
     /// The next ordinary wait. Each is twice the one before.
@@ -49,23 +47,14 @@ impl Backoff {
             RetryAfter::Strict => Duration::MAX,
         };
         self.doublings = if settings.pushback { 0 } else { self.doublings.saturating_add(1) };
-        if settings.pushback || settings.jitter == Jitter::None {
+        // The throttle spreads calls by itself.
+        if settings.pushback || settings.throttle || settings.jitter == Jitter::None || named >= cap
+        {
             return Some(named.min(cap));
         }
-        if named < cap {
-            // Jitter alone must not use up the time that the retry needs.
-            let spread = (named / 10).min(left.saturating_sub(named) / 2).min(cap - named);
-            return Some(named + self.up_to(spread));
-        }
-        // Without jitter the capped waits would have reached the server's time, which it rounds up
-        // to a second. So this one makes up for them.
-        let owed = std::mem::take(&mut self.shaved).min(cap / 4);
-        if named == cap || !owed.is_zero() && named - cap < owed + Duration::from_secs(1) {
-            return Some(named);
-        }
-        let shaved = self.up_to(cap / 10);
-        self.shaved = owed + shaved;
-        Some(cap - shaved)
+        // Jitter alone must not use up the time that the retry needs.
+        let spread = (named / 10).min(left.saturating_sub(named) / 2).min(cap - named);
+        Some(named + self.up_to(spread))
     }
 
     fn up_to(&mut self, most: Duration) -> Duration {

@@ -6,7 +6,8 @@ use super::{Attempt, Policy, Verdict, errors};
 
 /// Retries 408, 429, every 5xx but 501, timeouts and transport errors.
 ///
-/// On a 4xx or 5xx, `x-should-retry: true` or `false` overrides the status.
+/// On a 4xx or 5xx, `x-should-retry` or `stripe-should-retry` overrides the status. With the
+/// [throttle](crate::RetryLayer::throttle), a 403 with `Retry-After` or a spent quota counts as a 429.
 ///
 /// Unknown errors count as transport errors. It does not retry a bad certificate, URI, scheme or
 /// version, a failing request body, shed load, or a [`RetryError`](crate::RetryError) from below.
@@ -52,7 +53,10 @@ impl Policy for DefaultPolicy {
             (Some(status), _) if status.as_u16() < 400 && !self.retries(status) => {
                 return Verdict::Success;
             }
-            (Some(status), _) => attempt.should_retry().unwrap_or_else(|| self.retries(status)),
+            (Some(status), _) => attempt.should_retry().unwrap_or_else(|| {
+                self.retries(status)
+                    || attempt.is_refusal() && self.retries(StatusCode::TOO_MANY_REQUESTS)
+            }),
             (_, Some(error)) => {
                 errors::status(error).is_none_or(|status| self.retries(status))
                     && attempt.error_class().is_some_and(|class| class.transient)

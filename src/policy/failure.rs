@@ -26,8 +26,8 @@ impl Failure {
     pub(crate) fn of(attempt: &Attempt<'_>, delay: Option<Duration>) -> Self {
         let grpc = attempt.response().and_then(|response| response.headers().get(GRPC_STATUS));
         match (attempt.status().map(u16::from), grpc.map(|code| code.as_bytes())) {
-            _ if delay.is_some() => Self::Limit,
-            (Some(429), _) | (_, Some(b"8")) => Self::Limit,
+            _ if delay.is_some() || attempt.is_refusal() => Self::Limit,
+            (_, Some(b"8")) => Self::Limit,
             (Some(503 | 529), _) | (_, Some(b"14")) => Self::Overload,
             (Some(408 | 504), _) | (_, Some(b"4")) => Self::Timeout,
             _ if attempt.is_timeout() && !attempt.is_unprocessed() => Self::Timeout,

@@ -12,24 +12,55 @@ use jiff::{SignedDuration, Timestamp, fmt::rfc2822::DateTimeParser};
 const EPOCH_SECONDS: u64 = 1_000_000_000;
 const EPOCH_MILLISECONDS: u64 = 1000 * EPOCH_SECONDS;
 
+/// How a quota is counted.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    /// In requests, of which more come at the reset.
+    Window,
+    /// In requests that come back steadily. The reset is when it is full, and this header its size.
+    Bucket(&'static str),
+    /// In a model's tokens, which say nothing of how many requests fit.
+    Tokens,
+}
+
 /// Each header that says how much of a quota is left, with those that may say when it is reset.
-const QUOTAS: [(&str, &[&str]); 9] = [
-    ("ratelimit-remaining", &["ratelimit-reset"]),
-    ("x-ratelimit-remaining", &["x-ratelimit-reset-after", "x-ratelimit-reset"]),
-    ("x-rate-limit-remaining", &["x-rate-limit-reset"]),
-    ("x-ratelimit-remaining-requests", &["x-ratelimit-reset-requests"]),
-    ("x-ratelimit-remaining-tokens", &["x-ratelimit-reset-tokens"]),
-    ("anthropic-ratelimit-requests-remaining", &["anthropic-ratelimit-requests-reset"]),
-    ("anthropic-ratelimit-tokens-remaining", &["anthropic-ratelimit-tokens-reset"]),
-    ("anthropic-ratelimit-input-tokens-remaining", &["anthropic-ratelimit-input-tokens-reset"]),
-    ("anthropic-ratelimit-output-tokens-remaining", &["anthropic-ratelimit-output-tokens-reset"]),
+const QUOTAS: [(&str, &[&str], Kind); 9] = [
+    ("ratelimit-remaining", &["ratelimit-reset"], Kind::Window),
+    ("x-ratelimit-remaining", &["x-ratelimit-reset-after", "x-ratelimit-reset"], Kind::Window),
+    ("x-rate-limit-remaining", &["x-rate-limit-reset"], Kind::Window),
+    (
+        "x-ratelimit-remaining-requests",
+        &["x-ratelimit-reset-requests"],
+        Kind::Bucket("x-ratelimit-limit-requests"),
+    ),
+    ("x-ratelimit-remaining-tokens", &["x-ratelimit-reset-tokens"], Kind::Tokens),
+    (
+        "anthropic-ratelimit-requests-remaining",
+        &["anthropic-ratelimit-requests-reset"],
+        Kind::Bucket("anthropic-ratelimit-requests-limit"),
+    ),
+    ("anthropic-ratelimit-tokens-remaining", &["anthropic-ratelimit-tokens-reset"], Kind::Tokens),
+    (
+        "anthropic-ratelimit-input-tokens-remaining",
+        &["anthropic-ratelimit-input-tokens-reset"],
+        Kind::Tokens,
+    ),
+    (
+        "anthropic-ratelimit-output-tokens-remaining",
+        &["anthropic-ratelimit-output-tokens-reset"],
+        Kind::Tokens,
+    ),
 ];
 
-/// How much a host still allows, until when.
+/// How many requests a host still allows.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Quota {
     pub(crate) left: u64,
     pub(crate) reset: Duration,
+    /// The reset was a date, and so counts from the answer. A delay may count from the request.
+    pub(crate) is_dated: bool,
+    /// Its size, if it refills steadily and `reset` is the time until it is full.
+    pub(crate) bucket: Option<u64>,
 }
 
 /// The delay that a response's headers ask for, if there is one and it is positive.
@@ -56,25 +87,52 @@ pub(crate) struct Quota {
 /// assert_eq!(delay, Some(Duration::from_millis(1500)));
 /// ```
 pub fn parse_retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+    named_delay(headers, now, false)
+}
+
+/// With `windows_only`, the time until a bucket is full is no delay. It may be a day, though the
+/// next request fits in seconds.
+pub(crate) fn named_delay(
+    headers: &HeaderMap,
+    now: SystemTime,
+    windows_only: bool,
+) -> Option<Duration> {
     let millis = |text: &str| Some(numbers(text)? / 1000);
     let used_up = |quota: Quota| (quota.left == 0).then_some(quota.reset);
+    let paired =
+        || paired_quotas(headers, now).filter(|(_, kind)| !windows_only || *kind == Kind::Window);
     largest(headers, "retry-after-ms", millis)
         .or_else(|| largest(headers, "x-ms-retry-after-ms", millis))
         .or_else(|| largest(headers, "retry-after", |text| delay(text, headers, now)))
         .or_else(|| listed_quotas(headers).filter_map(used_up).max())
-        .or_else(|| paired_quotas(headers, now).filter_map(used_up).max())
+        .or_else(|| paired().filter_map(|(quota, _)| used_up(quota)).max())
 }
 
-/// Of the quotas that the headers announce, the one with the least left.
+/// Of the quotas of requests that the headers announce, the one with the least left. What a cache
+/// has kept is out of date.
 pub(crate) fn parse_quota(headers: &HeaderMap, now: impl FnOnce() -> SystemTime) -> Option<Quota> {
-    may_hold_quota(headers).then_some(())?;
+    (may_hold_quota(headers) && largest(headers, "age", number).is_none()).then_some(())?;
+    let of_requests = |(quota, kind)| match kind {
+        Kind::Window => Some(quota),
+        Kind::Bucket(size) => {
+            Some(Quota { bucket: Some(largest(headers, size, number)?.as_secs()), ..quota })
+        }
+        Kind::Tokens => None,
+    };
     listed_quotas(headers)
-        .chain(paired_quotas(headers, now()))
+        .chain(paired_quotas(headers, now()).filter_map(of_requests))
         .min_by_key(|quota| (quota.left, Reverse(quota.reset)))
 }
 
+/// Whether the headers ask for a wait or say that a quota is spent, even if the time has just passed.
+pub(crate) fn tells_of_a_limit(headers: &HeaderMap) -> bool {
+    let is_spent = |left| values(headers, left).filter_map(number).any(|left| left.is_zero());
+    headers.contains_key(header::RETRY_AFTER) || QUOTAS.iter().any(|(left, ..)| is_spent(left))
+}
+
 /// One pass over the names is far quicker than looking each spelling up.
-fn may_hold_quota(headers: &HeaderMap) -> bool {
+#[inline]
+pub(crate) fn may_hold_quota(headers: &HeaderMap) -> bool {
     headers.keys().any(|name| name.as_str().contains("limit"))
 }
 
@@ -136,7 +194,7 @@ fn listed_quotas(headers: &HeaderMap) -> impl Iterator<Item = Quota> {
         let field =
             |key| number(text.split(separator).find_map(|field| field.trim().strip_prefix(key))?);
         let reset = field(reset).filter(|reset| !reset.is_zero())?;
-        Some(Quota { left: field(left)?.as_secs(), reset })
+        Some(Quota { left: field(left)?.as_secs(), reset, is_dated: false, bucket: None })
     }
     values(headers, "ratelimit").flat_map(|text| {
         let items = text.split(',').filter_map(|item| quota(item, ';', "r=", "t="));
@@ -144,11 +202,18 @@ fn listed_quotas(headers: &HeaderMap) -> impl Iterator<Item = Quota> {
     })
 }
 
-fn paired_quotas(headers: &HeaderMap, now: SystemTime) -> impl Iterator<Item = Quota> {
+fn paired_quotas(headers: &HeaderMap, now: SystemTime) -> impl Iterator<Item = (Quota, Kind)> {
     let pairs = if may_hold_quota(headers) { &QUOTAS[..] } else { &[] };
-    pairs.iter().filter_map(move |(left, resets)| {
+    pairs.iter().filter_map(move |&(left, resets, kind)| {
         let left = values(headers, left).filter_map(number).min()?.as_secs();
-        let reset = |name| largest(headers, name, |text| delay(text, headers, now));
-        Some(Quota { left, reset: resets.iter().copied().find_map(reset)? })
+        let reset = |name| Some((name, largest(headers, name, |text| delay(text, headers, now))?));
+        let (name, reset) = resets.iter().copied().find_map(reset)?;
+        let is_date = |text: &str| {
+            text.contains(':') || numbers(text).is_some_and(|n| n.as_secs() >= EPOCH_SECONDS)
+        };
+        Some((
+            Quota { left, reset, is_dated: values(headers, name).any(is_date), bucket: None },
+            kind,
+        ))
     })
 }

@@ -1,6 +1,6 @@
 //! Whether a request may be sent twice.
 
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode, header::UPGRADE};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, header::UPGRADE};
 
 use super::Attempt;
 use crate::settings::{Settings, UnsafeMethods};
@@ -33,9 +33,7 @@ impl Repeat {
 
     /// Whether the server's answer counts as proof that it did not act.
     pub(crate) fn trusts_refusal(self, attempt: &Attempt<'_>) -> bool {
-        self == Self::IfRefused
-            && (attempt.status() == Some(StatusCode::TOO_MANY_REQUESTS)
-                || attempt.should_retry() == Some(true))
+        self == Self::IfRefused && (attempt.is_refusal() || attempt.should_retry() == Some(true))
     }
 
     pub(crate) fn allows(self, unprocessed: bool) -> bool {

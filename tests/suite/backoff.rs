@@ -52,12 +52,12 @@ async fn jitter_is_fresh_for_each_clone_unless_seeded() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_hint_is_jittered_upwards_or_below_the_cap() {
+async fn a_hint_is_jittered_upwards_as_far_as_the_cap() {
     let (low, high) = spread(RetryLayer::default(), throttled("10")).await;
     assert!(low >= secs(10) && (ms(10_900)..=secs(11)).contains(&high), "{low:?} {high:?}");
     for hint in ["30", "3600"] {
         let (low, high) = spread(RetryLayer::default(), throttled(hint)).await;
-        assert!((secs(18)..ms(18_100)).contains(&low) && (ms(19_900)..=secs(20)).contains(&high));
+        assert_eq!((low, high), (secs(20), secs(20)));
     }
     let (_, high) = spread(RetryLayer::default().deadline(ms(10_200)), throttled("10")).await;
     assert!(

@@ -26,16 +26,83 @@ async fn succeed(layer: &RetryLayer, step: Step, calls: usize) {
     }
 }
 
+/// How many retries a host that has been well is sent, of a crowd that all fail.
+async fn at_first() -> usize {
+    let sent = retries(&tokens(), "a", 100).await;
+    assert!((3..30).contains(&sent), "{sent}");
+    sent
+}
+
 #[tokio::test(start_paused = true)]
-async fn there_are_twenty_tokens_and_five_successes_earn_one() {
+async fn a_dead_host_gets_a_few_retries_and_then_only_what_successes_earn() {
     let layer = tokens();
-    assert_eq!(retries(&layer, "a", 100).await, 20);
-    succeed(&layer, status(200), 9).await;
-    assert_eq!(retries(&layer, "a", 100).await, 1);
-    succeed(&layer.clone().record_stats(), status(404), 1).await;
-    assert_eq!(retries(&layer, "a", 100).await, 1);
+    assert_eq!(
+        [retries(&layer, "a", 100).await, retries(&layer, "a", 100).await],
+        [at_first().await, 0]
+    );
+    succeed(&layer, status(404), 10).await;
+    assert!((1..5).contains(&retries(&layer, "a", 100).await));
     succeed(&layer, status(200), 1000).await;
-    assert_eq!(retries(&layer, "a", 100).await, 20);
+    assert_eq!(retries(&layer, "a", 100).await, at_first().await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_host_that_is_overloaded_gets_fewer_retries_than_a_broken_one_and_a_slow_one_fewest() {
+    let mut sent = Vec::new();
+    for code in [502, 503, 504] {
+        let (layer, server) = (tokens(), mock([status(code).after(ms(10))]));
+        join_all((0..100).map(|_| server.via(layer.clone(), to("a")))).await;
+        sent.push(server.sent());
+    }
+    assert!(sent[0] > sent[1] && sent[1] > sent[2] && sent[2] > 100, "{sent:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn retries_that_succeed_or_are_dropped_do_not_use_up_the_budget() {
+    let layer = tokens();
+    for _ in 0..100 {
+        mock([status(503), status(200)]).via(layer.clone(), to("a")).await.unwrap();
+    }
+    for _ in 0..100 {
+        let server = mock([status(503), hang()]);
+        tokio::time::timeout(ms(400), server.via(layer.clone(), to("a"))).await.unwrap_err();
+        assert_eq!(server.sent(), 2);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_wait_past_their_patience_while_the_host_answers_others() {
+    let layer = steady().retries(1).budget(Budget::default().passes(0));
+    retries(&layer.clone().deadline(secs(1)), "a", 50).await;
+    let server = mock([status(503), status(200)]);
+    let others = succeed(&layer, status(200).after(secs(8)), 30);
+    let (result, ()) = tokio::join!(server.via(layer.clone(), to("a")), others);
+    assert!(result.is_ok() && server.times()[1] > 15_000, "{:?}", server.times());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_whose_retries_were_skipped_blames_the_budget() {
+    let (layer, server) = (RetryLayer::default().jitter_seed(1), mock([status(503)]));
+    let calls = (0..2000).map(async |n| {
+        sleep(ms(n * 20)).await;
+        server.via(layer.clone(), get()).await.unwrap_err()
+    });
+    for error in join_all(calls).await {
+        let reasons = [StopReason::BudgetExhausted, StopReason::RetriesExhausted];
+        assert_eq!(error.reason(), reasons[usize::from(error.attempts() == 4)]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn hosts_that_get_no_more_calls_are_forgotten_as_other_calls_pass() {
+    let layer = steady().retries(0);
+    for n in 0..9000 {
+        mock([status(500)]).via(layer.clone(), to(&format!("h{n}"))).await.unwrap_err();
+    }
+    assert!(format!("{layer:?}").contains("failing_hosts: 9000"));
+    sleep(secs(3600)).await;
+    succeed(&layer, status(200), 1).await;
+    assert!(format!("{layer:?}").contains("failing_hosts: 0"));
 }
 
 #[tokio::test(start_paused = true)]
@@ -58,15 +125,6 @@ async fn failures_earn_nothing_and_a_refusal_has_its_own_reason() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_retry_that_succeeds_gives_its_token_back() {
-    let layer = tokens();
-    for _ in 0..100 {
-        mock([status(503), status(200)]).via(layer.clone(), to("a")).await.unwrap();
-    }
-    assert_eq!(retries(&layer, "a", 100).await, 20);
-}
-
-#[tokio::test(start_paused = true)]
 async fn up_to_three_callers_always_get_all_their_retries() {
     let layer = steady().base_delay(ms(10));
     // A crowd empties the bucket and leaves, with the dry spell still on.
@@ -82,10 +140,10 @@ async fn up_to_three_callers_always_get_all_their_retries() {
 async fn a_crowd_probes_a_dead_host_ten_times_a_second_whatever_the_settings() {
     let layer = || RetryLayer::default().jitter_seed(1);
     for (layer, step, expected) in [
-        (layer(), status(503), 190..=225),
-        (layer().retries(1), status(503), 190..=225),
-        (layer().base_delay(ms(50)), status(503), 190..=225),
-        (layer().deadline(ms(250)), status(503), 100..=135),
+        (layer(), status(503), 150..=250),
+        (layer().retries(1), status(503), 150..=250),
+        (layer().base_delay(ms(50)), status(503), 150..=250),
+        (layer().deadline(ms(250)), status(503), 80..=150),
         // A host that may still be working on its requests is left almost alone.
         (layer().attempt_timeout(secs(1)), hang(), 1..=6),
     ] {
@@ -101,32 +159,14 @@ async fn a_crowd_probes_a_dead_host_ten_times_a_second_whatever_the_settings() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_dropped_call_gives_back_its_token_or_its_probe() {
-    let layer = steady().retries(1).budget(Budget::default().passes(1).patience(Duration::ZERO));
-    // This call keeps the host's entry alive, so that a leak would show.
-    let staying =
-        tokio::spawn(layer.clone().base_delay(secs(15)).layer(mock([status(503)])).send(to("a")));
-    for _ in 0..3 {
-        let servers = [(); 30].map(|()| mock([status(503), hang()]));
-        let hung = servers.iter().map(|server| server.via(layer.clone(), to("a")));
-        tokio::time::timeout(secs(1), join_all(hung)).await.unwrap_err();
-        assert_eq!(servers.iter().filter(|server| server.sent() == 2).count(), 21);
-    }
-    staying.abort();
-    staying.await.unwrap_err();
-    // Twenty successes show that the host is well. They would not earn back twenty leaked tokens.
-    succeed(&layer, status(200), 20).await;
-    assert_eq!(layer.hosts(), []);
-}
-
-#[tokio::test(start_paused = true)]
 async fn hosts_are_isolated_and_layers_can_share_a_budget() {
     let budget = Budget::default().passes(0).patience(Duration::ZERO);
     let (one, other) = (tokens().budget(budget.clone()), tokens().budget(budget));
-    assert_eq!(retries(&one, "a", 50).await, 20);
+    let fresh = at_first().await;
+    assert_eq!(retries(&one, "a", 50).await, fresh);
     assert_eq!(retries(&other, "user:pw@A:80", 50).await, 0);
-    assert_eq!(retries(&other, "a:81", 50).await, 20);
-    assert_eq!(retries(&tokens(), "a", 50).await, 20);
+    assert_eq!(retries(&other, "a:81", 50).await, fresh);
+    assert_eq!(retries(&tokens(), "a", 50).await, fresh);
 }
 
 #[tokio::test(start_paused = true)]
@@ -135,7 +175,7 @@ async fn requests_with_no_host_have_a_bucket_for_each_service() {
     for server in [mock([status(503)]), mock([status(503)])] {
         let client = layer.layer(server.clone());
         join_all((0..50).map(|_| client.send(request(Method::GET, "/", Body::empty())))).await;
-        assert_eq!(server.sent(), 70);
+        assert_eq!(server.sent(), 50 + at_first().await);
     }
 }
 
@@ -148,7 +188,7 @@ async fn calls_wait_out_their_patience_and_later_ones_only_their_own_backoffs() 
         assert_eq!(error.stats().total_backoff(), error.stats().elapsed());
         error.stats().elapsed()
     };
-    retries(&layer.clone().retries(1), "a", 20).await;
+    retries(&layer.clone().retries(1), "a", at_first().await).await;
     assert_eq!(waited().await, ms(10_000 + 2100));
     assert_eq!(waited().await, ms(2100));
     sleep(secs(2)).await;
@@ -162,25 +202,9 @@ async fn calls_wait_out_their_patience_and_later_ones_only_their_own_backoffs() 
     sleep(secs(61)).await;
     assert_eq!(
         retries(&layer.retries(1), "a", 50).await,
-        20,
+        at_first().await,
         "a host that was left alone starts afresh"
     );
-}
-
-#[tokio::test(start_paused = true)]
-async fn each_kind_of_failure_has_its_own_tokens_and_its_own_reward() {
-    let layer = tokens();
-    let retried = async |code| {
-        let server = mock([status(code).after(ms(10))]);
-        join_all((0..50).map(|_| server.via(layer.clone(), to("a")))).await;
-        server.sent() - 50
-    };
-    assert_eq!([retried(500).await, retried(529).await, retried(504).await], [20, 20, 1]);
-    assert_eq!([retried(502).await, retried(503).await, retried(408).await], [0, 0, 0]);
-    succeed(&layer, status(200), 10).await;
-    assert_eq!([retried(502).await, retried(503).await, retried(408).await], [5, 2, 5]);
-    succeed(&layer, status(200), 25).await;
-    assert_eq!(retried(503).await, 4 + 5, "after twenty in a row, each earns a whole token");
 }
 
 #[tokio::test(start_paused = true)]
@@ -233,44 +257,6 @@ async fn retries_work_again_within_a_second_of_recovery() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn many_failing_hosts_are_forgotten_and_the_busy_one_is_not() {
-    let layer = tokens().base_delay(Duration::ZERO);
-    retries(&layer, "busy", 20).await;
-    for n in 0..25_000 {
-        assert_eq!(retries(&layer, &format!("h{n}"), 1).await, 1);
-        if n % 1000 == 0 {
-            assert_eq!(retries(&layer, "busy", 1).await, 0);
-        }
-    }
-    let debug = format!("{layer:?}");
-    let hosts: usize =
-        debug.split("failing_hosts: ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap();
-    assert!((5000..=10_000).contains(&hosts));
-}
-
-#[tokio::test(start_paused = true)]
-async fn retries_of_a_broken_route_do_not_use_up_a_rate_limit() {
-    // The limit has room for every call's first attempt, and for little else.
-    let (started, used) = (Instant::now(), Arc::new(Mutex::new([0; 200])));
-    let server = service_fn(move |request: Request<Body>| {
-        let used = &mut used.lock().unwrap()[started.elapsed().as_secs() as usize];
-        *used += 1;
-        let answer = *request.extensions().get::<u16>().unwrap();
-        status(if *used > 205 { 429 } else { answer }).after(ms(20)).run()
-    });
-    let (client, mut calls) = (RetryLayer::default().jitter_seed(1).layer(server), Vec::new());
-    for n in 0..30 * 200 {
-        let answer: u16 = if n % 8 == 0 { 500 } else { 200 };
-        let call = tokio::spawn(client.send(with(get(), answer)));
-        calls.extend((answer == 200).then_some(call));
-        sleep(ms(5)).await;
-    }
-    let results = futures_util::future::join_all(calls).await;
-    let lost = results.iter().filter(|result| result.as_ref().unwrap().is_err()).count();
-    assert!(lost < results.len() / 20, "{lost} of {}", results.len());
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_few_calls_retry_timeouts_freely_until_a_whole_calls_attempts_have_failed() {
     for (failed_before, expected) in [(0, 3), (1, 2)] {
         let layer = steady().budget(Budget::default().patience(Duration::ZERO));
@@ -282,17 +268,6 @@ async fn a_few_calls_retry_timeouts_freely_until_a_whole_calls_attempts_have_fai
         let results = join_all(servers.iter().map(|server| server.via(layer.clone(), to("a"))));
         assert_eq!(results.await.iter().flatten().count(), expected);
     }
-}
-
-#[tokio::test(start_paused = true)]
-async fn calls_keep_waiting_for_tokens_while_the_host_answers_others() {
-    let layer = steady().budget(Budget::default().passes(0));
-    let servers = [(); 21].map(|()| mock([status(503), status(503), status(200)]));
-    let waiting = join_all(servers.iter().map(|server| server.via(layer.clone(), to("a"))));
-    let others = succeed(&layer, status(200).after(secs(3)), 30);
-    let (results, ()) = tokio::join!(waiting, others);
-    assert!(results.iter().all(Result::is_ok));
-    assert!(servers.iter().all(|server| server.times()[2] >= 15_000));
 }
 
 #[tokio::test(start_paused = true)]

@@ -252,3 +252,12 @@ fn a_policy_can_be_tested_with_no_runtime() {
     let verdict = DefaultPolicy::new().classify(&Attempt::from_error(&head, &error));
     assert!(matches!(verdict, Verdict::Transient { delay: None, unprocessed: true }));
 }
+
+#[tokio::test(start_paused = true)]
+async fn stripes_advice_is_obeyed() {
+    for (code, advice, sent) in [(409, "true", 2), (500, "false", 1)] {
+        let server = mock([status(code).header("stripe-should-retry", advice), status(200)]);
+        server.via(steady(), get()).await.unwrap();
+        assert_eq!(server.sent(), sent);
+    }
+}

@@ -196,6 +196,20 @@ async fn logs_use_opentelemetry_names_and_nothing_printed_holds_a_secret() {
     assert_eq!(["is down", "is back", "is limiting"].map(count), [1, 1, 1]);
     assert!(logged[0].contains("server.address=\"::1\" server.port=443"), "{}", logged[0]);
 
+    let (throttled, closed) =
+        (steady().throttle(), mock([status(429).header("retry-after", "9"), status(200)]));
+    join_all([0, 10].map(async |start| {
+        sleep(ms(start)).await;
+        closed.via(throttled.clone(), get()).await.unwrap();
+    }))
+    .await;
+    let logged = lines.0.take().concat();
+    assert!(
+        logged.contains("waiting 9s, as the host has asked")
+            && logged.contains("waiting for the host's rate limit"),
+        "{logged}"
+    );
+
     steady().retries(1).retrier().run(async || Err::<(), _>("secret"), |_| true).await.unwrap_err();
     let logged = lines.0.take();
     assert!(

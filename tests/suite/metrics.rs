@@ -87,6 +87,10 @@ async fn attempts_calls_waits_and_circuits_are_counted_under_bounded_labels() {
             mock([status(500)]).via(layer.clone(), get()).await.unwrap_err();
         }
         assert_eq!(gauges(), [0.0, open]);
+        sleep(secs(3600)).await;
+        let other = request(Method::GET, "http://a.test:81/", Body::empty());
+        mock([status(204)]).via(layer.clone(), other).await.unwrap();
+        assert_eq!(gauges(), [0.0, 0.0], "a host that gets no more calls is forgotten");
     }
 
     for n in 0..300 {
@@ -96,6 +100,6 @@ async fn attempts_calls_waits_and_circuits_are_counted_under_bounded_labels() {
     let text = scrape.render();
     assert_eq!(
         (text.matches("outcome=\"204\"").count(), sum(&text, "attempts_total", "host=\"other\"")),
-        (100, 201.0)
+        (100, 202.0)
     );
 }

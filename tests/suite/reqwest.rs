@@ -427,3 +427,14 @@ async fn a_download_whose_redirect_changes_is_not_joined() {
     let error = client.get(server.url).send().await.unwrap().bytes().await.unwrap_err();
     assert!(chain(&error).contains("another file"), "{}", chain(&error));
 }
+
+#[tokio::test]
+async fn a_refusal_by_a_redirects_target_does_not_pause_the_first_host() {
+    let target = mock([status(429).header("retry-after", "3000")]).serve();
+    let first = mock([status(302).header("location", &target.url), status(200)]).serve();
+    let layer = quick().throttle().deadline(secs(20));
+    let client = retrying(layer.clone());
+    client.get(&first.url).send().await.unwrap_err();
+    assert_eq!(client.get(&first.url).send().await.unwrap().status(), 200);
+    assert!(layer.hosts().iter().all(|host| host.paused_for.is_none()));
+}

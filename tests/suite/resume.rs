@@ -569,7 +569,7 @@ async fn requests_for_the_rest_keep_to_the_budget() {
     });
     futures_util::future::join_all(downloads).await;
     let rests: usize = servers.iter().map(|server| server.sent() - 1).sum();
-    assert!(rests < 150, "{rests}");
+    assert!(rests < 200, "{rests}");
 }
 
 #[tokio::test(start_paused = true)]

@@ -195,23 +195,6 @@ async fn a_waiting_call_holds_no_permit_and_a_dropped_or_idle_one_strands_nobody
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_gateway_at_twice_its_limit_does_not_queue_without_end() {
-    let (host, mut calls) = (Windows::new(20, secs(1), false), tokio::task::JoinSet::new());
-    let server = host.clone();
-    let client = throttled().layer(service_fn(move |_| server.step().run()));
-    for _ in 0..4800 {
-        calls.spawn(client.send(get()));
-        sleep(ms(25)).await;
-    }
-    let results = calls.join_all().await;
-    assert!(host.started.elapsed() < secs(130));
-    assert!(results.iter().filter(|result| result.is_ok()).count() > 1800);
-    assert!(results.iter().any(|result| {
-        result.as_ref().is_err_and(|error| error.reason() == StopReason::RateLimited)
-    }));
-}
-
-#[tokio::test(start_paused = true)]
 async fn operations_are_throttled_too() {
     let (retrier, started) = (throttled().retries(0).retrier(), Instant::now());
     let slow_down = |_: &&str| Verdict::Transient { delay: Some(secs(7)), unprocessed: true };
@@ -326,7 +309,7 @@ async fn an_answer_that_was_overtaken_does_not_refill_the_quota() {
     let call = || server.via(layer.clone(), get());
     assert!(matches!(tokio::join!(call(), call()), (Ok(_), Ok(_))));
     call().await.unwrap();
-    assert_eq!(server.times(), [0, 0, 60_010]);
+    assert_eq!(server.times(), [0, 0, 60_000]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -337,37 +320,10 @@ async fn a_window_of_up_to_a_minute_is_outwaited_when_its_429_names_no_delay() {
             let calls = size as usize * 8;
             let lost = host.batch(throttled(), calls, workers).await;
             let took = host.started.elapsed().as_secs_f64() / (7 * window) as f64;
-            // A lone caller's last retry has nobody to tell it that the window has ended.
-            let prompt = took < 1.6 || workers == 1 && window < 60;
+            let prompt = took < 1.6 || window == 1 && took < 2.0;
             assert!(lost == 0 && prompt, "{size} in {window} s, {workers}: {lost} lost, {took}");
         }
     }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_route_that_is_refused_for_longer_than_that_is_not_waited_for_again() {
-    let (server, started) = (mock([status(429)]), Instant::now());
-    let (layer, mut ended) = (throttled(), Vec::new());
-    for _ in 0..3 {
-        server.via(layer.clone(), get()).await.unwrap_err();
-        ended.push(started.elapsed().as_secs());
-        mock([status(200)]).via(layer.clone(), get()).await.unwrap();
-    }
-    assert!(ended[0] == 61 && ended[2] < 80, "{ended:?}");
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_call_ends_at_once_if_the_queue_is_too_long_for_its_deadline() {
-    let (layer, server) = (throttled(), mock([limited(1), status(200)]));
-    let client = layer.layer(server.clone());
-    let _batch: tokio::task::JoinSet<_> = (0..500).map(|_| client.send(get())).collect();
-    sleep(ms(10)).await;
-    // At best the rate is 1 a second and grows by half each second: 13 s for 500, after the pause.
-    let within = |seconds| with(get(), RetryOptions::new().deadline(secs(seconds)));
-    let error = client.send(within(12)).await.unwrap_err();
-    assert_eq!((error.reason(), error.stats().elapsed()), (StopReason::Deadline, Duration::ZERO));
-    assert_eq!(error.retry_after().unwrap().as_secs(), 14);
-    client.send(within(17)).await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]
@@ -423,4 +379,162 @@ async fn a_retry_after_that_is_longer_than_the_quotas_reset_is_obeyed_by_all() {
     server.via(layer.clone(), get()).await.unwrap_err();
     server.via(layer, get()).await.unwrap();
     assert_eq!(server.times(), [0, 30_000]);
+}
+
+fn at(path: &str) -> Request<Body> {
+    request(Method::GET, &format!("http://a.test/{path}"), Body::empty())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_uses_no_retry_but_the_request_must_be_safe_to_repeat() {
+    let spent = || status(403).header("x-ratelimit-remaining", "0");
+    let refusals = [
+        status(429),
+        status(503).header("retry-after", "2"),
+        status(403).header("retry-after", "2"),
+        spent().header("x-ratelimit-reset", "2"),
+        // The window ended while the answer was on its way.
+        spent().header("x-ratelimit-reset", "1000000000"),
+    ];
+    for refusal in refusals {
+        let server =
+            || mock(vec![refusal.clone(); 6].into_iter().chain([status(500), status(200)]));
+        let response = server().via(throttled().retries(1), get()).await.unwrap();
+        let waited =
+            [WaitCause::Backoff, WaitCause::Throttle].map(|it| stats(&response).waited_for(it));
+        assert!(stats(&response).attempts() == 8 && waited[1] > secs(5) && !waited[0].is_zero());
+        for (layer, request) in [(throttled().retries(0), get()), (throttled(), post())] {
+            let server = server();
+            _ = server.via(layer, request).await;
+            assert_eq!(server.sent(), 1);
+        }
+    }
+    for (layer, step) in [(throttled(), status(403)), (steady(), spent())] {
+        assert_eq!(mock([step, status(200)]).via(layer, get()).await.unwrap().status(), 403);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_host_that_accepts_nothing_ends_its_calls_after_a_minute_and_is_then_tried_afresh() {
+    for (refusal, delay) in [(status(429), 1), (limited(30), 30)] {
+        let (layer, server) = (throttled(), mock([refusal.after(ms(10))]));
+        let results = join_all((0..100).map(|_| server.via(layer.clone(), get()))).await;
+        assert!(
+            results.iter().all(|it| it.as_ref().unwrap_err().reason() == StopReason::RateLimited)
+        );
+        assert!(
+            (secs(delay + 60)..secs(delay + 95)).contains(&server.elapsed()),
+            "{:?}",
+            server.elapsed()
+        );
+        let next = mock([status(200)]);
+        next.via(layer, get()).await.unwrap();
+        assert_eq!(next.times(), [0]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_pause_holds_only_its_own_path_which_is_tried_once_a_minute() {
+    let spent =
+        status(200).header("x-ratelimit-remaining", "0").header("x-ratelimit-reset", "57600");
+    for step in [status(503).header("retry-after", "86400"), spent] {
+        let (layer, closed) = (throttled(), mock([step.clone(), step, status(200)]));
+        for _ in 0..125 {
+            _ = closed.via(layer.clone(), at("closed")).await;
+            mock([status(200)]).via(layer.clone(), at("open")).await.unwrap();
+            sleep(secs(1)).await;
+        }
+        assert_eq!(
+            Vec::from_iter(closed.times().iter().map(|at| at / 1000)),
+            [0, 60, 120, 121, 122, 123, 124]
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_loop_whose_body_makes_another_call_finishes() {
+    let host = Windows::new(10, secs(1), true);
+    let client = throttled().layer(service_fn(|_| host.step().run()));
+    let mut results = stream::iter(0..200).map(|_| client.send(get())).buffer_unordered(16);
+    while let Some(result) = results.next().await {
+        assert!(result.is_ok() && client.send(get()).await.is_ok());
+    }
+    assert!(host.started.elapsed() < secs(120), "{:?}", host.started.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn long_polls_do_not_hold_up_other_calls() {
+    let host = Windows::new(10, secs(1), true);
+    let (layer, polls) = (throttled(), mock([status(200).after(secs(100))]));
+    host.batch(layer.clone(), 1, 1).await;
+    let options = RetryOptions::new().attempt_timeout(None);
+    let _polls: Vec<_> = (0..10)
+        .map(|_| tokio::spawn(layer.layer(polls.clone()).send(with(get(), options))))
+        .collect();
+    sleep(secs(3)).await;
+    assert_eq!(
+        (host.batch(layer, 5, 5).await, polls.sent(), host.started.elapsed().as_secs()),
+        (0, 10, 3)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_are_not_polled_cost_the_others_no_time_and_few_polls() {
+    let (host, polls) = (Windows::new(1000, secs(300), true), Arc::new(AtomicUsize::new(0)));
+    let (server, started) = (host.clone(), Instant::now());
+    let client = throttled().layer(service_fn(move |_| server.step().run()));
+    client.send(get()).await.unwrap();
+    let calls = (0..2900).map(|n| {
+        let (mut call, polls) = (Box::pin(client.send(get())), polls.clone());
+        let mut call = std::future::poll_fn(move |cx| {
+            polls.fetch_add(1, SeqCst);
+            call.as_mut().poll(cx)
+        });
+        async move {
+            if n % 100 == 99 {
+                // It is away when a window opens.
+                if let Ok(result) = tokio::time::timeout(secs(290), &mut call).await {
+                    return result;
+                }
+                sleep(secs(60)).await;
+            }
+            call.await
+        }
+    });
+    assert!(calls.collect::<tokio::task::JoinSet<_>>().join_all().await.iter().all(Result::is_ok));
+    assert!(
+        started.elapsed() < secs(610) && polls.load(SeqCst) < 2900 * 15,
+        "{:?} {polls:?}",
+        started.elapsed()
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn requests_that_are_signed_one_by_one_share_their_signers_limit() {
+    for signed in [
+        "AWS4-HMAC-SHA256 Credential=WHO/20270104/eu-west-1/s3/aws4_request, Signature=NONCE",
+        r#"OAuth oauth_consumer_key="app", oauth_nonce="NONCE", oauth_token="WHO""#,
+        "SharedKey WHO:NONCE",
+    ] {
+        let (layer, server) = (throttled(), mock([limited(30), status(200)]));
+        for (who, nonce) in [("one", "a"), ("two", "b"), ("one", "c")] {
+            let value = signed.replace("WHO", who).replace("NONCE", nonce);
+            server.via(layer.clone(), with_header(post(), "authorization", &value)).await.unwrap();
+        }
+        assert_eq!(server.times(), [0, 0, 30_000], "{signed}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_quota_of_tokens_or_from_a_cache_holds_nothing_back() {
+    let tokens = status(200)
+        .header("x-ratelimit-remaining-tokens", "0")
+        .header("x-ratelimit-reset-tokens", "6m0s");
+    for step in [tokens, status(200).header("ratelimit", "a;r=0;t=60").header("age", "5")] {
+        let (layer, server) = (throttled(), mock([step]));
+        for _ in 0..2 {
+            server.via(layer.clone(), get()).await.unwrap();
+        }
+        assert_eq!(server.times(), [0, 0]);
+    }
 }

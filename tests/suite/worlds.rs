@@ -5,10 +5,15 @@
 mod plain;
 #[path = "../../benches/src/bin/scenarios/random.rs"]
 mod random;
+#[path = "../../benches/src/bin/scenarios/vendors.rs"]
+mod vendors;
 #[path = "../../benches/src/bin/scenarios/world.rs"]
 mod world;
 
-use self::world::{Answer, Client, Hit, Run, World, pool, stalling};
+use self::{
+    vendors::{Batch, Dialect, PLAIN_LIMITS, USUAL, VENDORS, bucket, window},
+    world::{Answer, Client, Hit, Run, World, pool, stalling},
+};
 use crate::support::*;
 
 fn run(
@@ -156,4 +161,79 @@ fn a_breaker_opens_at_a_host_that_hangs_once_calls_time_out() {
     let layer = || RetryLayer::default().circuit_breaker().deadline(secs(30));
     let run = run(World::poisson(10.0, 100.0, 1), layer, |_| Answer::new(200, 1000.0));
     assert!(run.calls.iter().filter(|call| call.at > 60.0 && call.attempts > 0).count() < 40);
+}
+
+fn throttled(batch: Batch, seed: u64) -> Run {
+    run(batch.world(seed), || RetryLayer::default().throttle(), batch.server())
+}
+
+#[test]
+fn the_throttle_loses_no_call_and_little_time_at_any_vendors_limit() {
+    for (name, batch) in PLAIN_LIMITS.into_iter().chain(VENDORS) {
+        let run = throttled(batch, 1);
+        let (too_large, took) = (name.contains("always refused"), run.duration() / batch.ideal());
+        assert!(
+            run.lost() == f64::from(too_large) && took < 1.45,
+            "{name}: {} lost, {took}",
+            run.lost()
+        );
+    }
+}
+
+/// A batch that takes several windows, or several fillings of a bucket.
+fn random_batch(seed: u64) -> Batch {
+    use Dialect::*;
+    let rng = &mut SmallRng::seed_from_u64(seed);
+    let dialect = pick(rng, &[Bare(429), Slack, Kong, GitHub, Auth0, Laravel, Jira, OpenAi]);
+    let (size, seconds) = (pick(rng, &[1, 3, 10, 50, 200]), pick(rng, &[1, 5, 15, 60]));
+    let is_bucket = matches!(dialect, Auth0 | OpenAi)
+        || matches!(dialect, Bare(_) | Slack | Jira) && rng.random();
+    let heads: [fn(usize) -> _; 3] = [
+        USUAL.head,
+        |call| Request::get(format!("http://a.test/{}", call % 3)),
+        |call| Request::put(format!("http://a.test/{call}")),
+    ];
+    Batch {
+        calls: (size as usize * 10).max(100),
+        workers: pick(rng, &[1, 2, 7, 16, 60, 1000]),
+        head: pick(rng, &heads),
+        dialect,
+        meter: if is_bucket {
+            bucket(size, f64::from(size) / f64::from(seconds))
+        } else {
+            window(size, seconds)
+        },
+        latency: (pick(rng, &[0.005, 0.05, 0.5, 5.0, 40.0]), pick(rng, &[0.005, 0.05, 0.5])),
+        ..USUAL
+    }
+}
+
+#[test]
+fn the_throttle_loses_no_call_to_a_random_limit() {
+    for seed in cases(200) {
+        let batch = Batch { hidden: seed % 2 == 0, ..random_batch(seed) };
+        assert_eq!(throttled(batch, seed).lost(), 0.0, "seed {seed}: {batch:?}");
+    }
+}
+
+#[test]
+fn quota_headers_do_not_make_a_batch_slower() {
+    let mut slower = 0;
+    for seed in cases(200) {
+        let batch = random_batch(seed);
+        let took = |hidden| throttled(Batch { hidden, ..batch }, seed).duration();
+        let ratio = took(false) / took(true);
+        assert!(ratio < 1.5, "seed {seed}: {ratio} for {batch:?}");
+        slower += u64::from(ratio > 1.15);
+    }
+    // At windows of one second, a reset in whole seconds is now and then a second late.
+    assert!(slower <= cases(200).end / 1000, "{slower}");
+}
+
+#[test]
+fn a_gateway_with_a_deadline_uses_its_limit_and_one_without_queues() {
+    let world = World::poisson(200.0, 40.0, 1);
+    let timed = run(world, || RetryLayer::default().throttle().deadline(secs(5)), USUAL.server());
+    assert!(timed.success(|call| (10.0..35.0).contains(&call.at)) > 45.0);
+    assert_eq!(run(world, || RetryLayer::default().throttle(), USUAL.server()).lost(), 0.0);
 }
