@@ -81,7 +81,7 @@ pub use crate::{
     },
     error::RetryError,
     hedge::{Hedge, HedgeLayer, Hedged},
-    host::{Budget, Endpoints, HostState, InvalidEndpoints},
+    host::{Budget, Endpoint, Endpoints, HostState, InvalidEndpoints},
     layer::RetryLayer,
     policy::{Attempt, DefaultPolicy, Policy, ResponseHead, Verdict, hints::parse_retry_after},
     replay::{BodyFactory, Recorded, Replay, ReplayBody, Replayable, RequestHead},

@@ -13,11 +13,10 @@ use super::labels;
 use super::{
     config::{Config, Events},
     limits::Client,
-    neighbours::HedgeLink,
 };
 use crate::{
     error::DynError,
-    host::{Change, Key, Origin},
+    host::{Change, Gates, Key, Member, Origin, Report},
     policy::{Attempt, describe},
     replay::RequestHead,
     stats::RetryStats,
@@ -156,7 +155,39 @@ pub(super) fn call_ended(
     }
 }
 
-pub(super) fn host_changed(config: &Config, key: Key, host: Option<&str>, change: Change) {
+/// What of a host's state goes into the metrics.
+#[derive(Clone, Copy)]
+pub(super) struct Gauged {
+    pub(super) metrics: bool,
+    /// A host that is down has an open circuit.
+    pub(super) breaker: bool,
+}
+
+impl Gauged {
+    pub(super) fn of(config: &Config) -> Self {
+        Self { metrics: config.events.metrics, breaker: config.settings.circuit_breaker }
+    }
+}
+
+pub(super) fn report_to_member(
+    gates: &Gates,
+    gauged: Gauged,
+    member: &Member,
+    report: &Report,
+    now: Time,
+) {
+    if let Some(change) = gates.report_to_member(member, report, now) {
+        host_changed(gates, gauged, member.key, Some(&member.name), change);
+    }
+}
+
+pub(super) fn host_changed(
+    gates: &Gates,
+    gauged: Gauged,
+    key: Key,
+    host: Option<&str>,
+    change: Change,
+) {
     #[cfg(feature = "tracing")]
     match change {
         Change::Limited => {
@@ -169,19 +200,17 @@ pub(super) fn host_changed(config: &Config, key: Key, host: Option<&str>, change
         Change::Back => tracing::info!(target: "tower_http_retry", host, "the host is back"),
     }
     #[cfg(feature = "metrics")]
-    if config.events.metrics
-        && (change == Change::PutAside || change == Change::Down && config.settings.circuit_breaker)
-    {
+    if gauged.metrics && (change == Change::PutAside || change == Change::Down && gauged.breaker) {
         let open =
             Raised::new(metrics::gauge!("http_retry_open_circuits", "host" => labels::host(host)));
-        config.live.budget.gates.keep_while_down(key, Box::new(open));
+        gates.keep_while_down(key, change, Box::new(open));
     }
 }
 
 /// A hedge goes out. Its call counts the other copy, with the outcome of the two.
-pub(crate) fn hedge_sent(link: &HedgeLink, uri: &Uri) {
+pub(super) fn hedge_sent(gauged: Gauged, uri: &Uri) {
     #[cfg(feature = "metrics")]
-    if link.metered {
+    if gauged.metrics {
         let host = labels::host(Origin::of_uri(uri).map(Origin::name).as_deref());
         metrics::counter!("http_retry_attempts_total", "host" => host, "outcome" => "hedge")
             .increment(1);

@@ -15,6 +15,9 @@ const SILENCE: Duration = Duration::from_secs(2 * 60);
 /// The same for a write, which silence never sends again.
 pub(crate) const WRITE_SILENCE: Duration = Duration::from_secs(10 * 60);
 
+/// A caller that leaves sooner than this may only be hasty, so its attempt has not failed.
+pub(super) const TELLING_SILENCE: Duration = Duration::from_secs(3);
+
 /// The kind of thing that is retried.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Client {
@@ -36,6 +39,10 @@ pub(crate) struct Limits {
     /// `None` is the default rules and `Duration::MAX` is no limit, here and in the deadline.
     pub(super) attempt_timeout: Option<Duration>,
     pub(super) deadline: Option<Duration>,
+    /// The deadline is the request's own, and so says little about the host.
+    pub(super) has_own_deadline: bool,
+    /// The host must hear if the caller leaves an attempt that is silent.
+    breaker: bool,
     pub(crate) record_stats: bool,
 }
 
@@ -59,6 +66,8 @@ impl Limits {
             is_read: repeat == Repeat::Always && request.method().is_safe(),
             attempt_timeout: options.attempt_timeout.or(settings.attempt_timeout),
             deadline: options.deadline.or(settings.deadline),
+            has_own_deadline: options.deadline.is_some(),
+            breaker: settings.circuit_breaker,
             record_stats: settings.record_stats,
         };
         if !limits.has_default_timeouts() {
@@ -114,6 +123,7 @@ impl Limits {
             Some(timeout) if !self.limits_silence() => timeout,
             _ => OVERDUE,
         };
+        let look = if self.breaker { look.min(TELLING_SILENCE) } else { look };
         self.deadline.map_or(look, |deadline| deadline.min(look))
     }
 

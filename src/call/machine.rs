@@ -24,20 +24,20 @@ use super::{
     drain::LAST_DRAIN,
     events,
     last::Last,
-    limits::{Client, Limits},
-    neighbours::{ResendCount, Resumed},
+    leg::Leg,
+    limits::{Client, Limits, TELLING_SILENCE},
+    neighbours::{Mirror, ResendCount, Resumed},
     record::Record,
-    route::{Asking, Leg, Route},
+    route::{Asking, Route, report_on},
     stopwatch::{Reading, Stopwatch},
     transport::{Inspect, Reply, Transport, outcome},
 };
 use crate::{
     error::{BoxFuture, Details, Explained, RetryError, TimedOut},
-    host::{Answer, Denial, Key, LONGEST_WAIT},
+    host::{Answer, Denial, Key, LONGEST_WAIT, lock},
     policy::{
-        Attempt, Backoff, Outcome, Policy, Verdict, errors,
-        hints::may_hold_quota,
-        safety::{Repeat, is_upgrade},
+        Attempt, Backoff, Outcome, Policy, Verdict, errors, hints::may_hold_quota,
+        safety::is_upgrade,
     },
     replay::{Reader, Replayer, RequestHead},
     stats::{RetryStats, StopReason, WaitCause},
@@ -152,6 +152,17 @@ impl Opening {
         }
     }
 
+    fn asking<'a>(
+        &'a self,
+        config: &'a Config,
+        attempts: u32,
+        tries: u32,
+        backoff: Duration,
+    ) -> Asking<'a> {
+        let (request, limits, deadline) = (&self.head, &self.limits, self.deadline());
+        Asking { config, request, limits, attempts, tries, backoff, deadline }
+    }
+
     /// The first attempt, as policies and hooks see it.
     #[inline]
     fn attempt<'a>(&'a self, config: &'a Config, outcome: Outcome<'a>) -> Attempt<'a> {
@@ -232,7 +243,7 @@ impl Call {
     /// A call whose plain first attempt is out.
     pub(super) fn in_flight(config: &Config, opening: Opening) -> Self {
         let (sent, mut call) = (opening.started, Self::new(config, opening, None));
-        let leg = call.route.sending(None, sent);
+        let leg = call.route.take_leg();
         call.take_off(Reader::FIRST, Connection::default(), leg, sent);
         call
     }
@@ -292,16 +303,7 @@ impl Call {
         waker: Option<&Waker>,
         now: Time,
     ) -> (Answer, WaitCause) {
-        let (limits, deadline) = (&self.opening.limits, self.deadline());
-        let asking = Asking {
-            request: &self.opening.head,
-            limits,
-            attempts: self.attempts,
-            tries: self.tries,
-            backoff,
-            deadline,
-        };
-        self.route.ask(config, &asking, waker, now)
+        self.route.ask(&self.opening.asking(config, self.attempts, self.tries, backoff), waker, now)
     }
 
     /// Why a denial ends the call, unless it costs just one retry.
@@ -341,24 +343,18 @@ impl Call {
         head: &mut Option<Box<Parts>>,
         addressed: bool,
         last: Outcome<'_>,
-        now: Time,
     ) -> Option<BoxFuture<Parts>> {
         let hook = config.hooks.prepare_retry.as_ref().filter(|_| head.is_none());
         let made = head.get_or_insert_with(|| Box::new(self.opening.head.to_parts()));
         if !addressed {
-            self.address(&mut made.uri, now);
+            self.route.address(&mut made.uri);
         }
         Some(hook?(*head.take()?, &self.previous_attempt(config, last)))
     }
 
-    /// Chooses the member that the next attempt goes to, if the request belongs to a group.
-    pub(super) fn address(&mut self, uri: &mut Uri, now: Time) {
-        let limits = &self.opening.limits;
-        self.route.address(
-            uri,
-            limits.repeat == Repeat::Always && self.tries < limits.retries,
-            now,
-        );
+    /// Moves the request's own `uri` to the member that has given leave, if one has.
+    pub(super) fn address(&self, uri: &mut Uri) {
+        self.route.address(uri);
     }
 
     /// Whether the hook has moved the attempt to a host whose leave it does not have.
@@ -388,12 +384,8 @@ impl Call {
             events::retrying(client, &self.previous_attempt(config, last), request.uri());
             request.extensions_mut().insert(ResendCount(resends));
         }
-        let may_differ =
-            self.route.is_in_group() || resends > 0 && config.hooks.prepare_retry.is_some();
-        let mut leg = self.route.sending(may_differ.then(|| request.uri()), now);
-        if let Some(link) = self.route.hedge_link(&mut leg, config.events.metrics) {
-            request.extensions_mut().insert(link);
-        }
+        let mut leg =
+            self.route.sending(request, resends > 0 && config.hooks.prepare_retry.is_some(), now);
         if self.resumed.is_some() {
             events::resume_sent(config, || leg.name(&self.opening.head));
         }
@@ -404,6 +396,11 @@ impl Call {
         };
         let number = self.take_off(reader, connection, leg, now);
         events::sending(config, request, number);
+        // Last of all, so that no hook sees them.
+        let member = self.flights.last().and_then(|flight| flight.leg.member.as_ref());
+        if let Some(member) = member.filter(|it| it.has_headers() && it.receives(request.uri())) {
+            member.set_headers(request.headers_mut());
+        }
         number
     }
 
@@ -452,7 +449,7 @@ impl Call {
         limits.is_read &= !is_upgrade(head.method(), head.headers());
         let slowness = match limits.client {
             Client::Operation { .. } => Duration::ZERO,
-            _ => self.route.slowness(&self.flights[0].leg, now),
+            _ => self.flights[0].leg.slowness(now),
         };
         let reading = self.stopwatch.read(&limits, deadline, body.upload.progress(), slowness, now);
         if limits.client == Client::Tower && !matches!(reading, Reading::InTime) {
@@ -506,7 +503,8 @@ impl Call {
         if self.may_copy.is_none() {
             self.may_copy =
                 Some(classify(transport, &self.attempt(config, newest, outcome)).is_transient());
-            newest.leg.fell_silent(config, newest.sent, now);
+            // That counts against a member, but must not open a circuit: the host may only be slow.
+            newest.leg.report_to_member(&newest.leg.silent_since(newest.sent), now);
         }
         if self.may_copy != Some(true)
             || self.no_retry(false, body).is_some()
@@ -516,7 +514,7 @@ impl Call {
             return Err(Time::NEVER);
         }
         self.previous = newest.number;
-        self.route.plan_copy(&newest.leg);
+        self.route.plan_copy(config, &newest.leg);
         match self.ask(config, Duration::MAX, Some(waker), now).0 {
             Answer::Go(_) => {
                 self.stopwatch.double();
@@ -547,7 +545,7 @@ impl Call {
     ) -> (Step, Reader) {
         let (config, outcome, mut flight) =
             (transport.config(), outcome(result), self.flights.remove(index));
-        self.route.credit_hedge(config, &mut flight.leg, flight.sent, now);
+        self.route.credit_hedge(&mut flight.leg, flight.sent, now);
         let silence =
             self.stopwatch.silence_before_answer(flight.sent, body.upload.progress(), now);
         let is_alone = self.flights.is_empty();
@@ -564,7 +562,7 @@ impl Call {
         });
         // What no retry at one member can help, another member may.
         let member_is_unusable = matches!(verdict, Verdict::Permanent)
-            && flight.leg.is_in_group()
+            && flight.leg.member.is_some()
             && attempt.error().is_some_and(errors::is_unusable_host);
         if member_is_unusable {
             verdict = Verdict::transient(&attempt);
@@ -580,12 +578,22 @@ impl Call {
         }
 
         let summary = Record::summarise(config, &attempt, &verdict, now - flight.sent);
-        let report = self.route.report_on(config, &attempt, &verdict, answered_by, flight.sent);
+        let was_hasty = matches!(outcome.timed_out(), Some(TimedOut::Deadline(_)))
+            && self.opening.limits.has_own_deadline
+            && silence < TELLING_SILENCE;
+        let report =
+            report_on(config, &attempt, &verdict, answered_by, (flight.leg.path, flight.sent))
+                .filter(|_| !was_hasty);
+        if let (Some(mirror), Some(member)) =
+            (self.opening.head.extensions().get::<Mirror>(), &flight.leg.member)
+        {
+            *lock(&mirror.answered) = Some(member.place);
+        }
         let (head, limits) = (&self.opening.head, &self.opening.limits);
         let is_seen = self.attempts > 1 || limits.record_stats;
         self.record.attempt_ended(config, summary, is_seen, || flight.leg.name(head));
         if outcome.is_answer() && !verdict.is_transient() && limits.exact_timeout().is_none() {
-            self.route.answered(&flight.leg, silence, matches!(verdict, Verdict::Success), now);
+            flight.leg.answered(silence, matches!(verdict, Verdict::Success), now);
         }
         let refusal = self
             .route
@@ -595,7 +603,7 @@ impl Call {
         // To the throttle a refusal is a wait, and uses no retry.
         self.tries -= u32::from(refusal.is_some());
         let no_retry = match verdict {
-            _ if member_is_unusable && !self.route.can_fail_over(now) => {
+            _ if member_is_unusable && self.route.best_untried(now).is_none() => {
                 Some(StopReason::Permanent)
             }
             Verdict::Transient { unprocessed, .. } => self
@@ -679,13 +687,17 @@ impl Call {
             (None, _) => limits.default_deadline(settings).saturating_sub(self.waited),
         };
         let delay = match named.and_then(|named| self.backoff.named(settings, named, left)) {
-            _ if self.route.can_fail_over(now) => Duration::ZERO,
             Some(delay) => delay,
             None => {
                 let proposed = self.backoff.exponential(settings);
                 transport.policy().backoff(&self.previous_attempt(config, last), proposed)
             }
         };
+        let failover = self.route.failover_in(
+            &self.opening.asking(config, self.attempts, self.tries, Duration::ZERO),
+            now,
+        );
+        let delay = failover.map_or(delay, |failover| failover.min(delay));
         if cause == WaitCause::Backoff {
             self.waited = self.waited.saturating_add(delay);
         }
@@ -809,7 +821,7 @@ impl Call {
         flight: &'a Flight,
         outcome: Outcome<'a>,
     ) -> Attempt<'a> {
-        let (number, moved_to) = (flight.number, flight.leg.moved_to.as_ref());
+        let (number, moved_to) = (flight.number, flight.leg.moved_to.as_deref());
         Attempt { number, moved_to, ..self.opening.attempt(config, outcome) }
     }
 
@@ -822,9 +834,20 @@ impl Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
-        if self.record.is_watched() {
-            self.close(StopReason::Cancelled, Time::now());
+        if self.flights.is_empty() && !self.record.is_watched() {
+            return;
         }
+        let now = Time::now();
+        for Flight { leg, sent, .. } in &mut self.flights {
+            // A host that never answers shows only in callers that leave.
+            if (leg.gauged.breaker || leg.member.is_some())
+                && self.stopwatch.silence_of(*sent, now) >= TELLING_SILENCE
+            {
+                let name = |leg: &mut Leg| self.route.host_name(leg, &self.opening.head);
+                leg.report_to_health(&leg.silent_since(*sent), name, now);
+            }
+        }
+        self.close(StopReason::Cancelled, now);
     }
 }
 

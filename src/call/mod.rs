@@ -10,6 +10,7 @@ pub(crate) mod events;
 #[cfg(feature = "metrics")]
 mod labels;
 mod last;
+mod leg;
 mod limits;
 mod machine;
 pub(crate) mod neighbours;

@@ -1,10 +1,17 @@
 //! What a call and the layers above and below it tell each other.
 
-use std::{cell::Cell, sync::Mutex};
+use std::{
+    cell::Cell,
+    sync::{Arc, Mutex},
+};
 
+use http::Uri;
+
+use super::events::{self, Gauged};
 use crate::{
     error::SharedError,
-    host::{Budget, Choice, Endpoints, Key, Lease, lock},
+    host::{Choice, Endpoints, Gates, Key, Lease, Member, Report, lock},
+    policy::Failure,
     time::Time,
 };
 
@@ -25,30 +32,60 @@ pub(crate) struct Resumed {
     pub(crate) cause: SharedError,
 }
 
+/// A request extension on a download, which names a group's members by their places.
+#[derive(Clone)]
+pub(crate) struct Mirror {
+    /// The member to stay with.
+    pub(super) wanted: Option<u64>,
+    pub(super) answered: Arc<Mutex<Option<u64>>>,
+}
+
+impl Mirror {
+    pub(crate) fn new(wanted: Option<u64>) -> Self {
+        Self { wanted, answered: Arc::default() }
+    }
+
+    pub(crate) fn answered(&self) -> Option<u64> {
+        *lock(&self.answered)
+    }
+}
+
 /// A request extension, in an `Arc`, that tells a `HedgeLayer` below about the call.
 pub(crate) struct HedgeLink {
-    /// The group, and the member that the first copy goes to.
-    pub(super) group: Option<(Endpoints, Budget, Key)>,
-    #[cfg_attr(not(feature = "metrics"), allow(dead_code))]
-    pub(super) metered: bool,
+    /// The group, the origin that the first copy goes to, and its member if a hedge may leave that.
+    pub(super) group: Option<(Endpoints, Key, Option<Key>)>,
+    pub(super) gates: Arc<Gates>,
+    pub(super) gauged: Gauged,
     pub(super) winner: Mutex<Option<Lease>>,
 }
 
 impl HedgeLink {
     /// The group, unless a layer in between has sent the request to another `host`.
-    fn group(&self, host: Key) -> Option<&(Endpoints, Budget, Key)> {
-        self.group.as_ref().filter(|(.., first)| *first == host)
+    fn group(&self, host: Key) -> Option<&(Endpoints, Key, Option<Key>)> {
+        self.group.as_ref().filter(|(_, origin, _)| *origin == host)
     }
 
     pub(crate) fn group_key(&self, host: Key) -> Option<Key> {
         Some(self.group(host)?.0.key)
     }
 
-    /// A member for the second copy, and another one if it can be.
+    /// A member for the second copy, and another one if it can be. A hedge changes only the origin,
+    /// so it neither leaves nor goes to a member with a prefix or headers.
     pub(crate) fn other_member(&self, host: Key) -> Option<Lease> {
-        let (group, budget, first) = self.group(host)?;
-        let choice = Choice { tried: &[*first], stay: None, repeatable: false };
-        Some(group.choose(budget, &choice, Time::now()))
+        let (group, _, first) = self.group(host)?;
+        let free_at = |member: &Member| member.is_plain().then_some(Time::LONG_AGO);
+        let choice =
+            Choice { tried: &[(*first)?], stay: None, repeatable: false, free_at: &free_at };
+        group.choose(&self.gates, &choice, Time::now())
+    }
+
+    pub(crate) fn hedge_sent(&self, uri: &Uri) {
+        events::hedge_sent(self.gauged, uri);
+    }
+
+    pub(crate) fn hedge_failed(&self, member: &Member) {
+        let report = Report { failure: Some(Failure::Fault), ..Report::default() };
+        events::report_to_member(&self.gates, self.gauged, member, &report, Time::now());
     }
 
     /// The response is this member's.

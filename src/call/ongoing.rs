@@ -81,7 +81,7 @@ impl<F, B, R: Reply<Body = D>, D: http_body::Body> Ongoing<F, B, R, D> {
         let (mut this, now) = (Self::new(call), Time::now());
         let has_leave = this.call.has_leave(transport.config(), now);
         if has_leave {
-            this.call.address(request.uri_mut(), now);
+            this.call.address(request.uri_mut());
         }
         this.next = match ready {
             Poll::Ready(Err(error)) => Next::Stop(Stop(StopReason::NotReady, Some(error))),
@@ -279,7 +279,7 @@ impl<T: Transport> Driving<'_, T> {
                         Leave::Wait(until) => return Advanced::Waits(until),
                         Leave::Denied(reason) => stop(reason, None),
                         Leave::Granted => {
-                            match call.prepare(config, head, *addressed, last.outcome(), now) {
+                            match call.prepare(config, head, *addressed, last.outcome()) {
                                 Some(hook) => Next::Head(hook, call.hook_deadline(config, now)),
                                 None => Next::Body(call.hook_deadline(config, now)),
                             }

@@ -78,7 +78,7 @@ impl Stopwatch {
         }
     }
 
-    fn silence_of(&self, sent: Time, now: Time) -> Duration {
+    pub(super) fn silence_of(&self, sent: Time, now: Time) -> Duration {
         // Nobody was polling the call if it has missed a look.
         now.min(self.next_look) - (self.oldest_since.max(sent) + self.allowance)
     }

@@ -8,8 +8,8 @@ use tower::{BoxError, Service, ServiceExt};
 
 use super::delay::{Delay, Rules};
 use crate::{
-    call::{Inspect, Predicate, events, neighbours::HedgeLink, outcome},
-    host::{Key, Lease, Table},
+    call::{Inspect, Predicate, neighbours::HedgeLink, outcome},
+    host::{Key, Lease, Member, Table},
     policy::Attempt,
     replay::{Reader, Replayable, Replayer, RequestHead},
     time::{self, Time},
@@ -118,8 +118,8 @@ impl<B: Replayable> Race<B> {
                     return self.finish(result, None);
                 }
             };
-            let (result, winner) =
-                self.race(first, async { response.await.map_err(Into::into) }).await;
+            let second = futures_util::TryFutureExt::map_err(response, Into::into);
+            let (result, winner) = self.race(first, second, member.as_deref()).await;
             let hedge_won = winner == Hedged::HedgeWon && self.rank(&result) >= Rank::Refusal;
             // A hedge that was slow too, and won by luck, has saved nothing.
             self.delay(|tracked| {
@@ -144,8 +144,8 @@ impl<B: Replayable> Race<B> {
             Request::from_parts(self.head.to_parts(), self.body.beside(Reader::FIRST)?);
         let host = Key::of_request(&self.head, self.hedging.unnamed_host);
         let member = link(&self.head).and_then(|link| link.other_member(host));
-        member.iter().for_each(|member| member.address(request.uri_mut()));
-        link(&self.head).into_iter().for_each(|link| events::hedge_sent(link, request.uri()));
+        member.iter().for_each(|member| member.address(request.uri_mut(), 0));
+        link(&self.head).into_iter().for_each(|link| link.hedge_sent(request.uri()));
         Some(Second { response: service.call(request), sent: Time::now(), member })
     }
 
@@ -153,6 +153,7 @@ impl<B: Replayable> Race<B> {
         &mut self,
         first: impl Future<Output = Result<R, BoxError>>,
         second: impl Future<Output = Result<R, BoxError>>,
+        member: Option<&Member>,
     ) -> (Result<R, BoxError>, Hedged) {
         let (first, second) = (pin!(first), pin!(second));
         let (early, other, winner, runner_up) = match select(first, second).await {
@@ -163,19 +164,39 @@ impl<B: Replayable> Race<B> {
                 (early, Either::Right(other), Hedged::HedgeWon, Hedged::FirstWon)
             }
         };
-        let (rank, upload) = (self.rank(&early), &self.body.upload);
+        let (rank, upload) = (self.judge(&early, winner, member), &self.body.upload);
         // The other copy may never end if the body failed, or if it has fallen too far behind.
         if rank == Rank::Final || upload.has_failed() || !upload.prefer(runner_up.reader()) {
             return (early, winner);
         }
         let other = other.await;
-        if self.rank(&other) > rank { (other, runner_up) } else { (early, winner) }
+        if self.judge(&other, runner_up, member) > rank {
+            (other, runner_up)
+        } else {
+            (early, winner)
+        }
     }
 
     /// A delay is never out of date, so the time does not matter.
     #[inline]
     fn delay<T>(&self, change: impl FnOnce(&mut Delay) -> T) -> T {
         self.hedging.delays.update(self.host, Time::LONG_AGO, change)
+    }
+
+    /// Ranks the result of one copy. A hedge that has failed counts against its `member`.
+    fn judge(
+        &self,
+        result: &Result<impl Inspect, BoxError>,
+        copy: Hedged,
+        member: Option<&Member>,
+    ) -> Rank {
+        let rank = self.rank(result);
+        if let (Some(link), Some(member), Hedged::HedgeWon) = (link(&self.head), member, copy)
+            && rank < Rank::Refusal
+        {
+            link.hedge_failed(member);
+        }
+        rank
     }
 
     fn rank(&self, result: &Result<impl Inspect, BoxError>) -> Rank {

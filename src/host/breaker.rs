@@ -2,22 +2,25 @@
 
 use std::{any::Any, time::Duration};
 
-use super::report::Change;
+use super::{key::Path, paths::Paths, report::Change};
 use crate::time::Time;
 
-/// A host is down after this many failures in a row, over this long. A broken route or a flaky
-/// host has successes in between.
+/// A host is down after this many failures in a row, over this long. A flaky host has successes in
+/// between.
 pub(super) const FAILURES: u32 = 10;
 const SPAN: Duration = Duration::from_secs(1);
 /// A member of a group is put aside sooner, since that costs nothing while another answers.
 const MEMBER_FAILURES: u32 = 5;
 /// The bounds of the time between trials, which is a tenth of the outage's age.
-const TRIAL_EVERY: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(2));
+pub(super) const TRIAL_EVERY: (Duration, Duration) =
+    (Duration::from_millis(100), Duration::from_secs(2));
 
 #[derive(Default)]
 pub(super) struct Breaker {
     pub(super) failures_in_a_row: u32,
     failing_since: Time,
+    /// Those that have failed. An open circuit holds back no others.
+    pub(super) paths: Paths,
     pub(super) opened: Option<Time>,
     last_trial: Time,
     /// Dropped when the host is back, or forgotten.
@@ -29,7 +32,8 @@ impl Breaker {
         std::mem::take(self).opened.map(|_| Change::Back)
     }
 
-    pub(super) fn failed(&mut self, member: bool, now: Time) -> Option<Change> {
+    pub(super) fn failed(&mut self, path: Path, member: bool, now: Time) -> Option<Change> {
+        self.paths.add(path);
         if self.failures_in_a_row == 0 {
             self.failing_since = now;
         }

@@ -3,13 +3,17 @@
 use std::{any::Any, fmt, sync::Arc, time::Duration};
 
 use super::{
+    breaker::Breaker,
+    endpoint::Member,
     gate::{Controller, Gate},
     health::Health,
     key::{Key, Path},
     pace::Pace,
+    report::{Change, Report},
     retry_pace::RetryPace,
     silence::Silence,
-    table::{FORGET_AFTER, Table},
+    standing::{MemberHealth, Standing},
+    table::{Entry, FORGET_AFTER, Table},
     tally::Tally,
     throttle::Throttle,
 };
@@ -43,6 +47,7 @@ pub(crate) struct Gates {
     pub(crate) silences: Table<Gate<Silence>>,
     pub(crate) throttles: Table<Gate<Throttle>>,
     pub(crate) retry_paces: Table<Gate<RetryPace>>,
+    pub(super) members: Table<MemberHealth>,
     pub(crate) tally: Tally,
     next_sweep: AtomicTime,
 }
@@ -96,13 +101,13 @@ impl Budget {
     pub fn hosts(&self) -> Vec<HostState> {
         let (gates, now) = (&self.gates, Time::now());
         let mut hosts = gates.health.read_all(|gate| {
-            let breaker = &gate.controller.breaker;
-            Some(HostState {
-                failures_in_a_row: breaker.failures_in_a_row,
-                down_for: breaker.opened.map(|opened| now - opened),
-                ..HostState::of(gate, now)?
-            })
+            Some(HostState::of(gate, now)?.failing(&gate.controller.breaker, now))
         });
+        hosts.extend(gates.members.read_all(|member| {
+            let state =
+                HostState { host: member.name.as_deref()?.to_owned(), ..HostState::default() };
+            (member.forget_at() >= Some(now)).then(|| state.failing(&member.breaker, now))
+        }));
         hosts.extend(gates.throttles.read_all(|gate| {
             let throttle = &gate.controller;
             HostState::of(gate, now)?.limited(&throttle.pace, throttle.paused_until() - now)
@@ -121,20 +126,22 @@ impl Gates {
     #[inline]
     pub(crate) fn may_know(&self, host: impl FnOnce() -> Key, now: Time) -> bool {
         let Self { health, silences, throttles, retry_paces, .. } = self;
-        health.len() + silences.len() + throttles.len() + retry_paces.len() > 0 && {
-            self.sweep(now);
-            let host = host();
-            health.may_hold(host)
-                || silences.may_hold(host)
-                || throttles.may_hold(host)
-                || retry_paces.may_hold(host)
-        }
+        self.members.len() + health.len() + silences.len() + throttles.len() + retry_paces.len() > 0
+            && {
+                self.sweep(now);
+                let host = host();
+                health.may_hold(host)
+                    || silences.may_hold(host)
+                    || throttles.may_hold(host)
+                    || retry_paces.may_hold(host)
+            }
     }
 
     pub(crate) fn sweep(&self, now: Time) {
         if now > self.next_sweep.get() {
             self.next_sweep.set(now + FORGET_AFTER);
             self.health.sweep(now);
+            self.members.sweep(now);
             self.silences.sweep(now);
             self.throttles.sweep(now);
             self.retry_paces.sweep(now);
@@ -146,17 +153,40 @@ impl Gates {
         self.silences.update(host, now, |gate| gate.controller.slowness(path, now))
     }
 
-    pub(crate) fn is_down(&self, host: Key, now: Time) -> bool {
-        self.health.update(host, now, |gate| gate.controller.breaker.opened.is_some())
+    /// Until when a rate limit has asked the throttle to send nothing.
+    pub(crate) fn paused_until(&self, limit: Key, now: Time) -> Time {
+        self.throttles.update(limit, now, |gate| gate.controller.paused_until())
     }
 
-    /// Keeps `guard` for as long as the host is down.
+    /// `is_call` says that a new call is choosing its member.
+    pub(super) fn standing(&self, member: &Member, is_call: bool, now: Time) -> Standing {
+        match self.members.may_hold(member.key) {
+            true => self.members.update(member.key, now, |health| health.standing(is_call, now)),
+            false => Standing::Well,
+        }
+    }
+
+    pub(crate) fn report_to_member(
+        &self,
+        member: &Member,
+        report: &Report,
+        now: Time,
+    ) -> Option<Change> {
+        (report.failure.is_some() || self.members.may_hold(member.key)).then_some(())?;
+        self.members.update(member.key, now, |health| {
+            health.name.get_or_insert_with(|| member.name.clone());
+            health.hear(report, now)
+        })
+    }
+
+    /// Keeps `guard` until the host or member that has just had this `change` is back.
     #[cfg_attr(not(feature = "metrics"), allow(dead_code))]
-    pub(crate) fn keep_while_down(&self, host: Key, guard: Box<dyn Any + Send>) {
-        self.health.update(host, Time::now(), |gate| {
-            let breaker = &mut gate.controller.breaker;
-            breaker.while_down = breaker.opened.map(|_| guard);
-        });
+    pub(crate) fn keep_while_down(&self, key: Key, change: Change, guard: Box<dyn Any + Send>) {
+        let keep = |breaker: &mut Breaker| breaker.while_down = breaker.opened.map(|_| guard);
+        match change {
+            Change::PutAside => self.members.update(key, Time::now(), |it| keep(&mut it.breaker)),
+            _ => self.health.update(key, Time::now(), |gate| keep(&mut gate.controller.breaker)),
+        }
     }
 }
 
@@ -168,6 +198,11 @@ impl HostState {
             waiting,
             ..Self::default()
         })
+    }
+
+    fn failing(self, breaker: &Breaker, now: Time) -> Self {
+        let down_for = breaker.opened.map(|opened| now - opened);
+        Self { failures_in_a_row: breaker.failures_in_a_row, down_for, ..self }
     }
 
     fn limited(self, pace: &Option<Pace>, pause: Duration) -> Option<Self> {

@@ -47,7 +47,7 @@ pub(crate) enum Denial {
 #[derive(Default)]
 pub(crate) struct Gate<C> {
     pub(super) name: Option<Arc<str>>,
-    pub(super) controller: C,
+    pub(crate) controller: C,
     pub(super) queue: Queue,
     calls: u32,
     in_flight: u32,
@@ -106,6 +106,10 @@ impl<C: Controller> Entry for Gate<C> {
 }
 
 impl<C> Gate<C> {
+    pub(crate) fn waiting(&self) -> usize {
+        self.queue.len()
+    }
+
     fn crowd(&self) -> Crowd {
         Crowd { calls: self.calls, waiting: self.queue.len(), in_flight: self.in_flight }
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::{
     breaker::{Breaker, FAILURES},
     gate::{Answer, Controller, Crowd, Denial, Line},
+    key::Path,
     patience::{Patience, QUIET, Willing},
     report::{Change, Report},
     stall::Stall,
@@ -20,12 +21,13 @@ use crate::{
 };
 
 /// After this many successes in a row, each pays for a whole retry.
-const PLAINLY_WELL: u32 = 20;
+pub(super) const PLAINLY_WELL: u32 = 20;
 /// For each this many waiting calls, one more retry of a timeout may go on credit. A client with so
 /// many is not one of a large fleet.
 const CALLS_PER_LOAN: usize = 30;
 
 pub(crate) struct HealthNeed {
+    pub(crate) path: Path,
     /// How the attempt before it failed. `None` is a first attempt or a copy.
     pub(crate) failure: Option<Failure>,
     /// How many attempts the call has made, and how many retries it may make.
@@ -80,7 +82,7 @@ pub(crate) struct Health {
 }
 
 impl Health {
-    pub(super) fn failed_lately(&self) -> bool {
+    fn failed_lately(&self) -> bool {
         self.last_news != Time::LONG_AGO && self.successes_in_a_row < PLAINLY_WELL
     }
 
@@ -90,13 +92,11 @@ impl Health {
             && self.breaker.failures_in_a_row < FAILURES
     }
 
-    /// `is_member` says that the host is one of a group's, so that there are others to turn to.
     pub(crate) fn hear(
         &mut self,
         report: &Report,
         permit: Option<Permit>,
         crowd: Crowd,
-        is_member: bool,
         now: Time,
     ) -> Option<Change> {
         let took = now - report.sent;
@@ -109,7 +109,7 @@ impl Health {
         (self.successes_in_a_row, self.last_news, self.responds) = (0, now, report.responded);
         self.next_failure_due =
             self.next_failure_due.max(now + QUIET.max(took.saturating_add(took / 2)));
-        self.breaker.failed(is_member, now)
+        self.breaker.failed(report.path, false, now)
     }
 
     fn succeeded(
@@ -153,6 +153,11 @@ impl Health {
         self.breaker.succeeded()
     }
 
+    /// Since when an open circuit has been holding back calls like this one.
+    pub(crate) fn circuit_opened(&self, need: &HealthNeed) -> Option<Time> {
+        self.breaker.opened.filter(|_| need.breaker && self.breaker.paths.covers(need.path))
+    }
+
     fn needs_no_token(&self, need: &HealthNeed, crowd: Crowd, now: Time) -> bool {
         let is_slow = self.breaker.failures_in_a_row > need.retries
             || self.stall.as_ref().is_some_and(|stall| stall.is_recent(now));
@@ -172,7 +177,7 @@ impl Health {
 
     /// Gives the first call of a lane its permit, or says when it may have one.
     fn admit(&mut self, need: &HealthNeed, crowd: Crowd, now: Time) -> Result<Permit, Time> {
-        if need.breaker && self.breaker.opened.is_some() {
+        if self.circuit_opened(need).is_some() {
             return self.breaker.trial(now).map(|()| Permit(None));
         }
         if self.needs_no_token(need, crowd, now) {
@@ -202,7 +207,7 @@ impl Controller for Health {
     type Permit = Permit;
 
     fn ask(&mut self, need: &HealthNeed, line: &mut Line<'_>, now: Time) -> Answer<Permit> {
-        let (lane, opened) = (terms(need.failure).0, self.breaker.opened.filter(|_| need.breaker));
+        let (lane, opened) = (terms(need.failure).0, self.circuit_opened(need));
         if lane == Lane::Release && line.is_new && opened.is_none() {
             return Answer::Go(None);
         }

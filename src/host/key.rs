@@ -15,7 +15,7 @@ static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 pub(super) const SLOTS: u64 = 1024;
 
 /// The headers in which APIs usually take a key.
-const CREDENTIALS: [&[u8]; 8] = [
+pub(super) const CREDENTIALS: [&[u8]; 8] = [
     b"authorization",
     b"api-key",
     b"apikey",
@@ -96,15 +96,15 @@ impl Key {
         Origin::of_request(head).map_or(unnamed, Origin::key)
     }
 
-    /// The key of this host's rate limit for one tenant, whom `identify` writes to the hasher.
-    pub(crate) fn for_tenant(self, identify: impl FnOnce(&mut dyn Hasher)) -> Self {
+    /// A hash of whatever `identify` writes.
+    pub(crate) fn hash_of(identify: impl FnOnce(&mut dyn Hasher)) -> u64 {
         let mut hasher = SECRET.build_hasher();
         identify(&mut hasher);
-        self.with_tenant(hasher.finish())
+        hasher.finish()
     }
 
-    /// The key of this host's rate limit for the request's credentials.
-    pub(crate) fn for_credentials(self, head: &RequestHead) -> Self {
+    /// A hash of the request's credentials.
+    pub(crate) fn credentials_of(head: &RequestHead) -> u64 {
         // A sum, since headers come in any order. With XOR, a repeated one would cancel itself.
         let mut sum = 0u64;
         head.each_header(|name, value| {
@@ -112,16 +112,23 @@ impl Key {
                 sum = sum.wrapping_add(signer(value).unwrap_or_else(|| SECRET.hash_one(value)));
             }
         });
-        self.with_tenant(sum)
+        sum
     }
 
-    fn with_tenant(self, hash: u64) -> Self {
+    /// The key of one of this host's rate limits or members, which `hash` tells from the others.
+    pub(crate) fn with_tenant(self, hash: u64) -> Self {
         Self(self.0 ^ hash & !(SLOTS - 1))
     }
 
     pub(super) fn slot(self) -> usize {
         (self.0 % SLOTS) as usize
     }
+}
+
+/// FNV-1a, for a hash that is stored and so must not change between builds.
+pub(crate) fn stable_hash(text: &str) -> u64 {
+    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    text.bytes().fold(0xcbf2_9ce4_8422_2325, step)
 }
 
 /// A hash of who has signed a request, if `credential` holds a signature, which differs each time.

@@ -15,6 +15,7 @@
 
 mod breaker;
 mod budget;
+mod endpoint;
 mod endpoints;
 mod gate;
 mod health;
@@ -28,24 +29,29 @@ mod report;
 mod retry_pace;
 mod silence;
 mod stall;
+mod standing;
 mod table;
 mod tally;
 mod throttle;
 mod tokens;
 
-pub use self::{
-    budget::{Budget, HostState},
-    endpoints::{Endpoints, InvalidEndpoints},
-};
 pub(crate) use self::{
-    endpoints::{Choice, Lease, Standing},
+    budget::Gates,
+    endpoint::{Member, remove_secrets},
+    endpoints::{Choice, Lease},
     gate::{Answer, Controller, Denial, Ticket},
     health::{Health, HealthNeed},
-    key::{Key, Origin, Path},
+    key::{Key, Origin, Path, stable_hash},
     patience::Willing,
     report::{Change, Report},
     retry_pace::{RetryNeed, RetryPace},
     silence::{CopyNeed, OVERDUE, Silence},
+    standing::Standing,
     table::{Entry, Table, lock},
     throttle::{LONGEST_WAIT, Refusals, Throttle, ThrottleNeed},
+};
+pub use self::{
+    budget::{Budget, HostState},
+    endpoint::Endpoint,
+    endpoints::{Endpoints, InvalidEndpoints},
 };

@@ -146,6 +146,12 @@ impl Pace {
         interval.clamp(Duration::from_micros(1), self.delay)
     }
 
+    /// Until when a member is avoided: for its delay, and for longer the longer it has been closed.
+    pub(super) fn avoid_until(&self) -> Time {
+        let avoid = |(since, _)| self.clear_at + (self.last_refusal - since).min(FORGET_AFTER);
+        self.closed.map_or(Time::LONG_AGO, avoid).max(self.paused_until)
+    }
+
     pub(super) fn next_turn(&self) -> Time {
         (self.last_turn + self.interval()).max(self.paused_until)
     }

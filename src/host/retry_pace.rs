@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::{
     gate::{Answer, Controller, Crowd, Denial, Line},
+    key::Path,
     pace::{Pace, USUAL_DELAY, delay_of},
     paths::Paths,
     patience::{Patience, Willing},
@@ -47,6 +48,14 @@ pub(crate) struct RetryPace {
 }
 
 impl RetryPace {
+    /// When a call to `path` may expect to be accepted.
+    pub(crate) fn free_at(&self, path: Path) -> Time {
+        self.pace
+            .as_ref()
+            .filter(|_| self.paths.covers(path))
+            .map_or(Time::LONG_AGO, Pace::avoid_until)
+    }
+
     /// Hears of a success or a refusal. `was_paced` is the attempt's permit.
     pub(crate) fn hear(
         &mut self,

@@ -178,7 +178,7 @@ mod tests {
     fn an_entry_that_says_nothing_is_removed() {
         let (table, key) = (Table::<Counter>::default(), Key::unique());
         table.update(key, Time::now(), |entry| entry.count = 1);
-        assert!(table.may_hold(key) && table.may_hold(key.for_tenant(|hasher| hasher.write_u8(1))));
+        assert!(table.may_hold(key) && table.may_hold(key.with_tenant(u64::MAX)));
         table.update(key, Time::now(), |entry| entry.count = 0);
         assert!(!table.may_hold(key) && table.len() == 0);
     }

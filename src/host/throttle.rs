@@ -34,7 +34,7 @@ pub(crate) struct ThrottleNeed {
     pub(crate) is_last_try: bool,
     pub(crate) deadline: Time,
     /// When the call first waited or was refused, if it has.
-    pub(crate) held_since: Time,
+    pub(crate) held_since: Option<Time>,
 }
 
 #[derive(Clone, Copy)]
@@ -65,12 +65,19 @@ pub(crate) struct Throttle {
 /// One call's refusals.
 #[derive(Default)]
 pub(crate) struct Refusals {
+    pub(crate) count: u32,
+    /// When the throttle first held the call back, or it was first refused.
+    pub(crate) held_since: Option<Time>,
     last: Time,
     /// How many of them came while the host was accepting other calls.
     among_accepted: u32,
 }
 
 impl Refusals {
+    pub(crate) fn held(&mut self, now: Time) {
+        self.held_since.get_or_insert(now);
+    }
+
     /// Whether one more refusal ends the call.
     pub(crate) fn is_last_try(&self) -> bool {
         self.among_accepted + 1 >= HOPELESS
@@ -87,6 +94,7 @@ impl Refusals {
         let others_accepted = last_accepted + USUAL_DELAY > since;
         let is_limit = report.failure == Some(Failure::Limit);
         (is_limit || report.failure == Some(Failure::Overload) && others_accepted).then(|| {
+            self.held(now);
             let goes_on = !self.is_last_try();
             self.among_accepted += u32::from(others_accepted);
             goes_on
@@ -209,6 +217,29 @@ impl Throttle {
         None
     }
 
+    /// The pace and the quota, as far as they apply to a call.
+    fn limits_of(&mut self, need: &ThrottleNeed) -> (Option<&mut Pace>, Option<&mut Allowance>) {
+        let is_limited = !need.repeatable || self.paths.covers(need.path);
+        let quota = self.quota.as_mut().filter(|quota| {
+            !need.repeatable
+                || quota.path == need.path
+                || is_limited && self.paths.covers(quota.path)
+        });
+        (self.pace.as_mut().filter(|_| is_limited), quota)
+    }
+
+    /// When a call that comes after those `waiting` may expect to be accepted.
+    pub(crate) fn free_at(&mut self, need: &ThrottleNeed, waiting: usize, now: Time) -> Time {
+        let (pace, quota) = self.limits_of(need);
+        let turn = |pace: &mut Pace| {
+            pace.avoid_until().max(pace.next_turn())
+                + pace.interval().saturating_mul(waiting as u32)
+        };
+        pace.map(turn)
+            .max(quota.map(|quota| quota.room_at(need.repeatable, now)))
+            .unwrap_or_default()
+    }
+
     fn start_afresh(&mut self) {
         *self = Self { sent: self.sent, last_news: self.last_news, ..Self::default() };
     }
@@ -219,16 +250,11 @@ impl Controller for Throttle {
     type Permit = Permit;
 
     fn ask(&mut self, need: &ThrottleNeed, line: &mut Line<'_>, now: Time) -> Answer<Permit> {
-        if need.held_since <= self.gave_up {
+        if need.held_since.is_some_and(|since| since <= self.gave_up) {
             return Answer::Denied(Denial::StaysClosed);
         }
-        let is_limited = !need.repeatable || self.paths.covers(need.path);
-        let pace = self.pace.as_mut().filter(|_| is_limited);
-        let mut quota = self.quota.as_mut().filter(|quota| {
-            !need.repeatable
-                || quota.path == need.path
-                || is_limited && self.paths.covers(quota.path)
-        });
+        let since_news = now - self.last_news;
+        let (answer_time, (pace, mut quota)) = (self.answer_time, self.limits_of(need));
         if pace.is_none() && quota.is_none() {
             return Answer::Go(None);
         }
@@ -236,7 +262,7 @@ impl Controller for Throttle {
         let spent_until = quota.as_ref().map_or(Time::LONG_AGO, |quota| quota.spent_until());
         let pause =
             pace.as_ref().map_or(spent_until, |pace| pace.paused_until.max(spent_until)) - now;
-        if pause > LONGEST_WAIT && now - self.last_news >= FORGET_AFTER {
+        if pause > LONGEST_WAIT && since_news >= FORGET_AFTER {
             self.last_news = now;
             return Answer::Go(Some(Permit::Trial));
         }
@@ -246,7 +272,7 @@ impl Controller for Throttle {
 
         // A call whose answer may come too late lets the others go first. Otherwise a queue that
         // is longer than their deadlines would give every turn to a call that is about to end.
-        let is_short_of_time = now + self.answer_time.saturating_mul(2) >= need.deadline;
+        let is_short_of_time = now + answer_time.saturating_mul(2) >= need.deadline;
         if !line.is_first((0, if need.is_last_try { 0 } else { 1 + u32::from(is_short_of_time) })) {
             return Answer::Wait(Time::NEVER);
         }

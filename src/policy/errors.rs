@@ -146,6 +146,17 @@ pub(crate) fn is_unusable_host(_error: &DynError) -> bool {
     false
 }
 
+/// Whether a body arrived, but a decoder below could make nothing of it.
+pub(crate) fn is_undecodable(error: &DynError) -> bool {
+    // TLS reports damage on the wire in the same way, but through hyper.
+    #[cfg(feature = "hyper")]
+    if chain(error).any(|link| link.is::<hyper::Error>()) {
+        return false;
+    }
+    chain(error).any(|link| io_kind(link) == Some(io::ErrorKind::InvalidData))
+        || chain(error).any(is_reqwest) && !ErrorClass::of(error, false).transient
+}
+
 /// The status that a reqwest middleware below turned into an error.
 pub(crate) fn status(_error: &DynError) -> Option<http::StatusCode> {
     #[cfg(feature = "reqwest")]

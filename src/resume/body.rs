@@ -20,6 +20,7 @@ use super::{
 };
 use crate::{
     error::{BoxFuture, Explained},
+    policy::errors::is_undecodable,
     time::{Time, Timer},
 };
 
@@ -75,6 +76,9 @@ impl<R> ResumeBody<R> {
     /// Makes the download go on to the end of the file, though its first part holds less.
     pub(super) fn until_the_end(mut self) -> Self {
         self.missing.span.end = self.missing.span.total;
+        if self.missing.is_nothing() {
+            self.state = State::Complete;
+        }
         self
     }
 
@@ -184,6 +188,12 @@ impl<R: Body<Error: Into<BoxError>>> ResumeBody<R> {
             self.state = State::Complete;
             return Ok(());
         }
+        let is_rest = matches!(&self.state, State::Reading(part) if !part.is_first);
+        if is_rest && error.as_deref().is_some_and(|error| is_undecodable(error)) {
+            return Err(cannot_resume(
+                "the client decompresses the file, and cannot begin in its middle",
+            ));
+        }
         let short = || Explained::permanent("the response ended before the end of the download");
         self.ask(error.unwrap_or_else(short))
     }
@@ -207,7 +217,7 @@ impl<R: Body<Error: Into<BoxError>>> ResumeBody<R> {
 
     /// Goes on with the answer to a request for the rest, if it fits.
     fn accept(&mut self, answer: Response<R>) -> Result<(), BoxError> {
-        let (missing, rest) = (&mut self.missing, self.rest.as_ref().expect("it was asked"));
+        let (missing, rest) = (&mut self.missing, self.rest.as_mut().expect("it was asked"));
         let source = Source::of(&answer, rest.head.uri());
         let (head, body) = answer.into_parts();
         // Only this tells where a file ends whose length no answer has given.
@@ -228,8 +238,9 @@ impl<R: Body<Error: Into<BoxError>>> ResumeBody<R> {
         if holds.total.is_some_and(|total| total < missing.span.start) {
             return Err(cannot_resume("the file's length is less than was read"));
         }
+        rest.member = source.member;
         if source != rest.source {
-            if !source.has_same_name(&rest.source) || missing.cannot_be_checked() {
+            if !source.has_same_name(&rest.source, rest.head.uri()) || missing.cannot_be_checked() {
                 return Err(cannot_resume("the request now leads to another file"));
             }
             missing.needs_checking = true;

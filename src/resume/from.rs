@@ -1,11 +1,18 @@
 //! Going on from bytes that the caller already holds.
 
-use http::{HeaderMap, HeaderValue};
+use http::{
+    HeaderMap, HeaderValue, Response, StatusCode,
+    header::{CONTENT_LENGTH, CONTENT_RANGE},
+};
+use http_body::Body;
+use tower::Service;
 
 use super::{
-    range::{Version, declared_length},
-    source::SOURCE,
+    range::{Span, Version, declared_length, unsatisfied_length},
+    rest::Again,
+    source::{SOURCE, Source},
 };
+use crate::replay::Replayable;
 
 /// Stands between a validator and the digest of its source. No ETag or date holds it.
 const SEPARATOR: &[u8] = b" \t";
@@ -14,7 +21,7 @@ const SEPARATOR: &[u8] = b" \t";
 /// already hold, such as those of an earlier run.
 ///
 /// The status says what you get. With 206, the body is the rest of the same version, from your
-/// offset to the end. With 200, it is the whole file, and you must start over.
+/// offset to the end, which may be nothing. With 200, it is the whole file, and you must start over.
 ///
 /// ```
 /// use tower_http_retry::ResumeFrom;
@@ -30,7 +37,7 @@ const SEPARATOR: &[u8] = b" \t";
 /// ```
 #[derive(Clone)]
 pub struct ResumeFrom {
-    pub(super) offset: u64,
+    offset: u64,
     validator: HeaderValue,
 }
 
@@ -41,7 +48,8 @@ impl ResumeFrom {
     }
 
     /// The validator of a response whose bytes can be gone on from later: it has a strong one, a
-    /// length and no content coding. After a redirect it also stands for the URL that answered.
+    /// length and no content coding. After a redirect, or in a group, it also stands for the URL
+    /// that answered.
     pub fn validator(headers: &HeaderMap) -> Option<HeaderValue> {
         // A body that was decoded on the way has lost its length.
         declared_length(headers)?;
@@ -53,12 +61,12 @@ impl ResumeFrom {
 
     /// The version of the bytes that are held, and the digest of their source if it was not the
     /// URL that was asked for.
-    pub(super) fn split(&self) -> Option<(Version, Option<HeaderValue>)> {
+    fn split(&self) -> Option<(Version, Option<u64>)> {
         let bytes = self.validator.as_bytes();
         let Some(at) = bytes.windows(SEPARATOR.len()).rposition(|run| run == SEPARATOR) else {
             return Some((Version::named(&self.validator)?, None));
         };
-        let source = bytes[at + SEPARATOR.len()..].try_into().ok()?;
+        let source = str::from_utf8(&bytes[at + SEPARATOR.len()..]).ok()?.parse().ok()?;
         Some((Version::named(&bytes[..at].try_into().ok()?)?, Some(source)))
     }
 }
@@ -66,5 +74,75 @@ impl ResumeFrom {
 impl std::fmt::Debug for ResumeFrom {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("ResumeFrom").field("offset", &self.offset).finish_non_exhaustive()
+    }
+}
+
+/// Bytes that the caller holds, whose rest has been asked for.
+pub(super) struct Held {
+    pub(super) offset: u64,
+    pub(super) version: Version,
+    pub(super) source: Option<u64>,
+}
+
+impl Held {
+    /// Turns a request's headers into those that ask for the rest, if that can be done.
+    pub(super) fn ask(from: &ResumeFrom, headers: &mut HeaderMap) -> Option<Self> {
+        let (version, source) = from.split().filter(|_| from.offset > 0)?;
+        version.ask(&Span::from(from.offset), headers).ok()?;
+        Some(Self { offset: from.offset, version, source })
+    }
+
+    /// Turns the first `response` into the rest, with what its body holds, or else into the whole file.
+    pub(super) async fn settle<S, B, R>(
+        self,
+        mut response: Response<R>,
+        again: &mut Again<S, B>,
+    ) -> Result<(Response<R>, Option<(Self, Span)>), S::Error>
+    where
+        S: Service<http::Request<B>, Response = Response<R>> + Clone,
+        B: Replayable,
+        R: Body,
+    {
+        let mut wanted = Span::from(self.offset);
+        let may_be_whole = response.status() == StatusCode::RANGE_NOT_SATISFIABLE
+            && unsatisfied_length(response.headers()) == Some(self.offset);
+        if may_be_whole && !self.version.is_named_by(response.headers()) {
+            // Not every server honours `If-Range`, so the last byte must show the version.
+            let mut head = again.head.to_parts();
+            wanted.start -= 1;
+            if self.version.ask(&wanted, &mut head.headers).is_ok() {
+                drop(response);
+                response = again.send(head, self.source).await?;
+            }
+        }
+        let (headers, exact) = (response.headers(), response.body().size_hint().exact());
+        let holds = match response.status() {
+            StatusCode::PARTIAL_CONTENT => {
+                self.version.check(&wanted, response.status(), headers, exact).ok()
+            }
+            StatusCode::RANGE_NOT_SATISFIABLE => (may_be_whole && wanted.start == self.offset)
+                .then_some(Span { end: Some(self.offset), total: Some(self.offset), ..wanted }),
+            _ => return Ok((response, None)),
+        };
+        let holds =
+            holds.filter(|_| Source::of(&response, again.head.uri()).digest() == self.source);
+        if holds.and_then(|holds| self.describe_rest(&mut response, holds.total?)).is_some() {
+            return Ok((response, holds.map(|holds| (self, holds))));
+        }
+        drop(response);
+        Ok((again.send(again.head.to_parts(), None).await?, None))
+    }
+
+    /// Makes a response's head that of all the rest of a file of `total` bytes.
+    fn describe_rest<R>(&self, response: &mut Response<R>, total: u64) -> Option<()> {
+        let (len, headers) = (total.checked_sub(self.offset)?, response.headers_mut());
+        let range =
+            if len == 0 { "*".to_owned() } else { format!("{}-{}", self.offset, total - 1) };
+        headers
+            .try_insert(CONTENT_RANGE, format!("bytes {range}/{total}").try_into().ok()?)
+            .ok()?;
+        headers.try_insert(CONTENT_LENGTH, len.into()).ok()?;
+        *response.status_mut() = StatusCode::PARTIAL_CONTENT;
+        Some(())
     }
 }

@@ -16,23 +16,20 @@ use std::{
     time::Duration,
 };
 
-use http::{
-    Method, Request, Response, StatusCode,
-    header::{CONTENT_LENGTH, CONTENT_RANGE},
-};
+use http::{Method, Request, Response};
 use http_body::Body;
-use tower::{BoxError, Layer, Service, ServiceExt};
+use tower::{BoxError, Layer, Service};
 
 pub use self::{body::ResumeBody, from::ResumeFrom};
 use self::{
+    from::Held,
     range::{Span, Version},
-    rest::{Rest, Timeouts},
-    source::{SOURCE, Source},
+    rest::{Again, Rest, Timeouts},
+    source::{SOURCE, Source, trace},
 };
 use crate::{
     call::{WRITE_SILENCE, events::OnResume},
-    replay::{Replayable, Replayer, RequestHead},
-    settings::RetryOptions,
+    replay::Replayable,
     stats::RetryStats,
 };
 
@@ -107,47 +104,37 @@ impl ResumeLayer {
         R: Body + Send + 'static,
     {
         let is_get = request.method() == Method::GET;
-        let from = request.extensions_mut().remove::<ResumeFrom>().filter(|from| from.offset > 0);
-        let mut again = is_get.then(|| keep(service, &mut request)).flatten();
+        let from = request.extensions_mut().remove::<ResumeFrom>();
+        let mut again = is_get.then(|| Again::keep(service, &mut request)).flatten();
         // Without the means to start over, the request goes as it is and gets the whole file.
-        let held = from.filter(|_| again.is_some()).and_then(|from| {
-            let ((version, source), start) = (from.split()?, from.offset);
-            let wanted = Span { start, ..Span::default() };
-            version.ask(&wanted, request.headers_mut()).ok().map(|()| (version, source, wanted))
-        });
+        let held = from
+            .filter(|_| again.is_some())
+            .and_then(|from| Held::ask(&from, request.headers_mut()));
         let Self { mut timeouts, on_resume } = self.clone();
         if !request.method().is_idempotent() {
             // Its answer cannot be had again.
             timeouts.patience = timeouts.patience.max(WRITE_SILENCE);
         }
-        let asked = request.uri().clone();
+        let traced = trace(&mut request, held.as_ref().and_then(|held| held.source));
         let response = service.call(request);
         async move {
-            let mut response = response.await?;
-            let mut source = Source::mark(&mut response, &asked);
-            let mut continued = None;
-            if let (Some((version, held_source, wanted)), Some((service, head, body))) =
-                (held, &mut again)
-                && matches!(response.status().as_u16(), 206 | 416)
-            {
-                if response.headers().get(SOURCE) == held_source.as_ref() {
-                    continued = continue_from(&mut response, &version, &wanted)
-                        .map(|holds| (version, holds, wanted.start));
-                }
-                if let (None, Some(body)) = (&continued, body.copy()) {
-                    drop(response);
-                    response =
-                        service.clone().oneshot(Request::from_parts(head.to_parts(), body)).await?;
-                    source = Source::mark(&mut response, &asked);
-                }
+            let (mut response, mut continued) = (traced(response.await?), None);
+            if let (Some(held), Some(again)) = (held, &mut again) {
+                (response, continued) = Box::pin(held.settle(response, again)).await?;
             }
-            let (head, body) = response.into_parts();
+            let source = again.as_ref().map(|again| Source::of(&response, again.head.uri()));
+            let (mut head, body) = response.into_parts();
+            if let Some(digest) = source.as_ref().and_then(Source::digest) {
+                _ = head.headers.try_insert(SOURCE, digest.into());
+            }
             let requests = head.extensions.get().map_or(1, RetryStats::attempts);
-            let rest =
-                |version| Some(Rest::new(again?, (version, source), on_resume, timeouts, requests));
+            let rest = |version| {
+                Some(Rest::new(again?, (version, source?), on_resume, timeouts, requests))
+            };
             let body = match continued {
-                Some((version, holds, from)) => {
-                    ResumeBody::new(body, holds, from, rest(version), timeouts).until_the_end()
+                Some((held, holds)) => {
+                    ResumeBody::new(body, holds, held.offset, rest(held.version), timeouts)
+                        .until_the_end()
                 }
                 None => {
                     let holds = Span::of(head.status, &head.headers, body.size_hint().exact())
@@ -160,35 +147,6 @@ impl ResumeLayer {
             Ok(Response::from_parts(head, body))
         }
     }
-}
-
-/// The means to send `request` again at any time, if that is safe and its body is in memory.
-fn keep<S: Clone, B: Replayable>(
-    service: &S,
-    request: &mut Request<B>,
-) -> Option<(S, RequestHead, Replayer<B>)> {
-    let replay = Some(request.body().replay()).filter(|replay| replay.is_in_memory())?;
-    if RetryOptions::of(request.extensions()).safe_to_repeat == Some(false) {
-        return None;
-    }
-    let head = RequestHead::of(request);
-    let body = Replayer::new(&head, request.body_mut(), Some(replay), 0);
-    body.is_in_memory().then(|| (service.clone(), head, body))
-}
-
-/// Makes a 206 that holds the `wanted` bytes describe all of them, and gives what it really holds.
-fn continue_from<R: Body>(
-    response: &mut Response<R>,
-    version: &Version,
-    wanted: &Span,
-) -> Option<Span> {
-    let exact = response.body().size_hint().exact();
-    let holds = version.check(wanted, StatusCode::PARTIAL_CONTENT, response.headers(), exact).ok();
-    let holds = holds.filter(|_| response.status() == StatusCode::PARTIAL_CONTENT)?;
-    let (total, headers) = (holds.total?, response.headers_mut());
-    let range = format!("bytes {}-{}/{total}", wanted.start, total - 1).try_into().ok()?;
-    headers.try_insert(CONTENT_RANGE, range).ok()?;
-    headers.try_insert(CONTENT_LENGTH, (total - wanted.start).into()).ok().map(|_| holds)
 }
 
 impl<S> Layer<S> for ResumeLayer {

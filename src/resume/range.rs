@@ -35,6 +35,11 @@ impl Span {
         }
     }
 
+    /// From `start` to the end.
+    pub(super) fn from(start: u64) -> Self {
+        Self { start, ..Self::default() }
+    }
+
     pub(super) fn len(&self) -> Option<u64> {
         Some(self.end?.saturating_sub(self.start))
     }
@@ -95,6 +100,12 @@ impl Version {
 
     pub(super) fn validator(&self) -> &HeaderValue {
         self.etag.as_ref().or(self.last_modified.as_ref()).expect("a version has a validator")
+    }
+
+    /// Whether the headers hold this version's validator.
+    pub(super) fn is_named_by(&self, headers: &HeaderMap) -> bool {
+        only(headers, if self.etag.is_some() { &ETAG } else { &LAST_MODIFIED })
+            == Some(self.validator())
     }
 
     pub(super) fn has_another_etag(&self, headers: &HeaderMap) -> bool {

@@ -11,13 +11,14 @@ use std::{
     time::Duration,
 };
 
+use futures_util::TryFutureExt;
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use http::{Request, Response, request::Parts};
 use tower::{BoxError, Service, ServiceExt};
 
 use super::{
     range::{Span, Version},
-    source::Source,
+    source::{Source, trace},
 };
 use crate::{
     call::{
@@ -29,7 +30,7 @@ use crate::{
     host::lock,
     policy::{Attempt, Backoff, DefaultPolicy, Policy, Verdict, describe},
     replay::{Replayable, Replayer, RequestHead},
-    settings::Settings,
+    settings::{RetryOptions, Settings},
     stats::StopReason,
     time::{Time, Timer},
 };
@@ -59,10 +60,45 @@ impl Timeouts {
     }
 }
 
-/// Everything needed to ask again.
+/// The means to send a request again at any time.
+pub(super) struct Again<S, B> {
+    service: S,
+    pub(super) head: RequestHead,
+    body: Replayer<B>,
+}
+
+impl<S: Service<Request<B>> + Clone, B: Replayable> Again<S, B> {
+    /// There are none unless that is safe, and its body is in memory.
+    pub(super) fn keep(service: &S, request: &mut Request<B>) -> Option<Self> {
+        let replay = Some(request.body().replay()).filter(|replay| replay.is_in_memory())?;
+        (RetryOptions::of(request.extensions()).safe_to_repeat != Some(false)).then_some(())?;
+        let head = RequestHead::of(request);
+        let body = Replayer::new(&head, request.body_mut(), Some(replay), 0);
+        body.is_in_memory().then(|| Self { service: service.clone(), head, body })
+    }
+
+    /// Each request readies a clone, so a body that lies unread holds no permit.
+    pub(super) fn send<R>(
+        &mut self,
+        head: Parts,
+        member: Option<u64>,
+    ) -> impl Future<Output = Result<Response<R>, S::Error>> + use<S, B, R>
+    where
+        S: Service<Request<B>, Response = Response<R>>,
+    {
+        let mut request =
+            Request::from_parts(head, self.body.copy().expect("the body is in memory"));
+        let traced = trace(&mut request, member);
+        self.service.clone().oneshot(request).map_ok(traced)
+    }
+}
+
+/// Everything needed to ask for the rest.
 pub(super) struct Rest<R> {
     pub(super) version: Version,
     pub(super) source: Source,
+    /// The member of a group that gave the latest part.
+    pub(super) member: Option<u64>,
     pub(super) head: RequestHead,
     ask: Box<Ask<R>>,
     /// When, and at which offset, the current part began.
@@ -70,13 +106,14 @@ pub(super) struct Rest<R> {
     poor_parts: Option<(u32, Backoff)>,
 }
 
-/// Starts [`keep_asking`] with a head and its offset. The service's type is erased.
-type Ask<R> = dyn Fn(Parts, u64, SharedError, Range<Time>) -> BoxFuture<Response<R>> + Send;
+/// Starts [`keep_asking`] with a head, its offset and its member. The service's type is erased.
+type Ask<R> =
+    dyn Fn(Parts, (u64, Option<u64>), SharedError, Range<Time>) -> BoxFuture<Response<R>> + Send;
 
 impl<R: Send + 'static> Rest<R> {
     /// `requests` is how many the download has made.
     pub(super) fn new<S, B>(
-        (service, head, mut body): (S, RequestHead, Replayer<B>),
+        mut again: Again<S, B>,
         (version, source): (Version, Source),
         on_resume: Option<Arc<OnResume>>,
         timeouts: Timeouts,
@@ -89,22 +126,29 @@ impl<R: Send + 'static> Rest<R> {
             + 'static,
         B: Replayable + Send,
     {
-        let send = move |mut head: Parts, offset, cause: SharedError| -> BoxFuture<_> {
+        let head = std::mem::replace(&mut again.head, RequestHead::of(&Request::new(())));
+        let send = move |mut head: Parts, (offset, member), cause: SharedError| -> BoxFuture<_> {
             events::resuming(on_resume.as_deref(), &head.uri, offset, &*cause);
             head.extensions.insert(Resumed { earlier: requests, cause });
             requests = requests.saturating_add(1);
-            let request = Request::from_parts(head, body.copy().expect("the body is in memory"));
-            // Each request readies a clone, so a body that lies unread holds no permit.
-            let response = service.clone().oneshot(request);
+            let response = again.send(head, member);
             Box::pin(async { response.await.map_err(Into::into) })
         };
         let send = Arc::new(Mutex::new(send));
-        let ask = move |head: Parts, offset, cause, period| -> BoxFuture<_> {
+        let ask = move |head: Parts, from, cause, period| -> BoxFuture<_> {
             let send = send.clone();
-            let send = move |cause| lock(&send)(head.clone(), offset, cause);
+            let send = move |cause| lock(&send)(head.clone(), from, cause);
             Box::pin(keep_asking(send, cause, period, timeouts))
         };
-        Self { version, source, head, ask: Box::new(ask), part_began: None, poor_parts: None }
+        Self {
+            version,
+            member: source.member,
+            source,
+            head,
+            ask: Box::new(ask),
+            part_began: None,
+            poor_parts: None,
+        }
     }
 }
 
@@ -121,7 +165,7 @@ impl<R> Rest<R> {
         if let Err(why) = self.version.ask(wanted, &mut head.headers) {
             return Box::pin(async { Err(cannot_resume(why)) });
         }
-        (self.ask)(head, offset, cause.into(), start_at..give_up_at)
+        (self.ask)(head, (offset, self.member), cause.into(), start_at..give_up_at)
     }
 
     /// When to ask, so that a server which gives a few bytes at a time is not hammered.

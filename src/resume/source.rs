@@ -1,51 +1,67 @@
 //! Where a response really came from. A validator holds only within one URL (RFC 9110, section
-//! 8.8.1), and a redirect may lead to another file each time.
+//! 8.8.1), and a redirect or a group may lead to another file each time.
 
-use http::{HeaderName, Response, Uri};
+use http::{HeaderName, Request, Response, Uri};
 use tower_http::follow_redirect::RequestUri;
+
+use crate::{call::neighbours::Mirror, host::stable_hash};
 
 /// Carries a digest of the source to `ResumeFrom::validator`, which sees only headers.
 pub(super) const SOURCE: HeaderName = HeaderName::from_static("x-resume-source");
 
-/// A URL without its query, which a signed link changes for each request.
+/// A response extension with the place of the group's member that answered.
+#[derive(Clone, Copy)]
+struct AnsweredBy(u64);
+
 #[derive(PartialEq)]
-pub(super) struct Source(String);
+pub(super) struct Source {
+    /// The final URL, unless it is the one that was asked for. It has no query, which a signed link
+    /// changes for each request.
+    redirected_to: Option<String>,
+    pub(super) member: Option<u64>,
+}
+
+/// Sends `request` to `member` if it is in a group that has it. Its response must pass through the
+/// function that this gives, to have a [`Source`].
+pub(super) fn trace<B, R>(
+    request: &mut Request<B>,
+    member: Option<u64>,
+) -> impl FnOnce(Response<R>) -> Response<R> + use<B, R> {
+    let mirror = Mirror::new(member);
+    request.extensions_mut().insert(mirror.clone());
+    move |mut response| {
+        if let Some(member) = mirror.answered() {
+            response.extensions_mut().insert(AnsweredBy(member));
+        }
+        response
+    }
+}
 
 impl Source {
     /// The source of a response to a request for `asked`.
     pub(super) fn of<R>(response: &Response<R>, asked: &Uri) -> Self {
-        Self::at(response.extensions().get().map_or(asked, |RequestUri(uri)| uri))
-    }
-
-    fn at(uri: &Uri) -> Self {
-        let (scheme, host) = (uri.scheme_str().unwrap_or(""), uri.host().unwrap_or(""));
-        Self(
-            [
-                scheme,
-                "://",
-                host,
-                ":",
-                uri.port().as_ref().map_or("", |port| port.as_str()),
-                uri.path(),
-            ]
-            .concat(),
-        )
+        let spell = |uri: &Uri| {
+            let (scheme, host) = (uri.scheme_str().unwrap_or(""), uri.host().unwrap_or(""));
+            format!("{scheme}://{host}:{}{}", uri.port_u16().unwrap_or(0), uri.path())
+        };
+        let answered =
+            response.extensions().get().map(|RequestUri(uri)| uri).filter(|uri| *uri != asked);
+        Self {
+            redirected_to: answered.map(spell).filter(|url| *url != spell(asked)),
+            member: response.extensions().get().map(|&AnsweredBy(member)| member),
+        }
     }
 
     /// Whether the two may be mirrors of one file.
-    pub(super) fn has_same_name(&self, other: &Self) -> bool {
-        self.0.rsplit('/').next() == other.0.rsplit('/').next()
+    pub(super) fn has_same_name(&self, other: &Self, asked: &Uri) -> bool {
+        let [ours, theirs] =
+            [self, other].map(|it| it.redirected_to.as_deref().unwrap_or(asked.path()));
+        ours.rsplit('/').next() == theirs.rsplit('/').next()
     }
 
-    /// As [`of`](Self::of), and says so in the headers unless it is what was `asked`.
-    pub(super) fn mark<R>(response: &mut Response<R>, asked: &Uri) -> Self {
-        let source = Self::of(response, asked);
-        if source != Self::at(asked) {
-            // FNV-1a, since the digest is stored and so must not change between builds.
-            let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-            let digest = source.0.bytes().fold(0xcbf2_9ce4_8422_2325, step);
-            _ = response.headers_mut().try_insert(SOURCE, digest.into());
-        }
-        source
+    /// A digest that can be stored, unless the URL that was asked for has answered by itself. With no
+    /// redirect it is the member's place.
+    pub(super) fn digest(&self) -> Option<u64> {
+        self.redirected_to.as_deref().map(stable_hash).or(self.member)
     }
 }

@@ -114,3 +114,20 @@ async fn after_a_lull_a_call_still_fails_at_once_unless_it_is_the_trial() {
     assert_eq!((trial.attempts(), trial.reason()), (1, StopReason::CircuitOpen));
     assert_eq!((other.attempts(), other.stats().elapsed()), (0, Duration::ZERO));
 }
+
+#[tokio::test(start_paused = true)]
+async fn hasty_callers_do_not_open_it_but_callers_that_leave_a_silent_host_do() {
+    let (server, layer) = (mock([status(200).after(ms(200))]), steady().circuit_breaker());
+    for _ in 0..100 {
+        let hasty = with(get(), RetryOptions::new().deadline(ms(100)));
+        server.via(layer.clone(), hasty).await.unwrap_err();
+        _ = tokio::time::timeout(ms(100), server.via(layer.clone(), get())).await;
+    }
+    assert!(server.sent() == 200 && layer.hosts().iter().all(|host| host.down_for.is_none()));
+
+    let server = mock([hang()]);
+    for _ in 0..12 {
+        _ = tokio::time::timeout(secs(5), server.via(layer.clone(), get())).await;
+    }
+    assert!(layer.hosts()[0].down_for.is_some());
+}

@@ -10,17 +10,19 @@ const MEMBERS: [&str; 3] = ["http://a.test", "http://b.test", "https://c.test:84
 
 /// Hosts that answer 200 after 10 ms, unless they have been given another step.
 #[derive(Clone)]
-struct Hosts {
-    steps: Arc<Mutex<BTreeMap<char, Step>>>,
-    seen: Log<http::request::Parts>,
+pub struct Hosts {
+    pub steps: Arc<Mutex<BTreeMap<char, Step>>>,
+    pub seen: Log<http::request::Parts>,
 }
 
 impl Hosts {
-    fn new(steps: impl IntoIterator<Item = (char, Step)>) -> Self {
+    pub fn new(steps: impl IntoIterator<Item = (char, Step)>) -> Self {
         Self { steps: Arc::new(Mutex::new(steps.into_iter().collect())), seen: Log::new() }
     }
 
-    fn service(&self) -> tower::util::BoxCloneSyncService<Request<Body>, Response<Body>, BoxError> {
+    pub fn service(
+        &self,
+    ) -> tower::util::BoxCloneSyncService<Request<Body>, Response<Body>, BoxError> {
         let hosts = self.clone();
         tower::util::BoxCloneSyncService::new(service_fn(move |request: Request<Body>| {
             let step = hosts.steps.lock().unwrap().get(&initial(request.uri())).cloned();
@@ -30,7 +32,7 @@ impl Hosts {
     }
 
     /// The hosts that were asked since the last look, as in "abc".
-    fn asked(&self) -> String {
+    pub fn asked(&self) -> String {
         self.seen.take().iter().map(|head| initial(&head.uri)).collect()
     }
 }
@@ -52,7 +54,7 @@ fn a_bad_list_is_an_error_that_names_the_entry_and_no_secret() {
     for (bad, why) in [
         ("b.test:80", "needs a scheme and a host, as in http://host:8080"),
         ("/path", "needs a scheme and a host, as in http://host:8080"),
-        ("http://b.test/v1", "must not have a path"),
+        ("http://b.test/v1/%2e%2E/secret", "must not have . or .. in its path"),
         ("http://b.test?secret", "must not have a query"),
         ("http://me:secret@b.test", "must not have userinfo"),
         ("http://b.test:99999", "has a bad port"),
@@ -109,7 +111,7 @@ async fn a_retry_moves_at_once_and_only_the_origin_changes() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn other_hosts_are_left_alone_a_post_stays_and_so_does_a_429() {
+async fn other_hosts_are_left_alone_and_a_post_stays() {
     let hosts = Hosts::new([('a', refused()), ('x', refused())]);
     for other in ["http://x.test/", "http://a.test:81/", "https://a.test/"] {
         in_order()
@@ -128,10 +130,47 @@ async fn other_hosts_are_left_alone_a_post_stays_and_so_does_a_429() {
         .unwrap();
     in_order().retries(0).layer(hosts.service()).send(get()).await.unwrap_err();
     assert_eq!(hosts.asked(), "aaba");
+}
 
-    let hosts = Hosts::new([('a', status(429))]);
-    let error = balanced().layer(hosts.service()).send(get()).await.unwrap_err();
-    assert_eq!((hosts.asked().as_str(), error.stats().elapsed()), ("aaaa", ms(2100)));
+#[tokio::test(start_paused = true)]
+async fn after_a_429_a_call_moves_at_once_and_keeps_its_last_retry_for_the_delay() {
+    let limited = || status(429).header("retry-after", "5");
+    for layer in [in_order(), in_order().throttle()] {
+        let hosts = Hosts::new([('a', limited())]);
+        let client = layer.layer(hosts.service());
+        assert_eq!(stats(&client.send(get()).await.unwrap()).elapsed(), ms(10));
+        client.send(get()).await.unwrap();
+        assert_eq!(hosts.asked(), "abb");
+    }
+
+    // The members share one quota, which is back after 5 s.
+    let hosts = Hosts::new(['a', 'b', 'c'].map(|host| (host, limited())));
+    let call = tokio::spawn(in_order().retries(2).layer(hosts.service()).send(get()));
+    sleep(secs(4)).await;
+    assert_eq!(hosts.asked(), "ab");
+    hosts.steps.lock().unwrap().clear();
+    call.await.unwrap().unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn hedges_leave_a_dead_second_member_for_the_third() {
+    let hosts = Hosts::new([('a', status(200).after(ms(200))), ('b', refused())]);
+    let hedge = HedgeLayer::default().fixed_delay(ms(50)).max_extra_load(1.0);
+    let client = in_order().layer(hedge.layer(hosts.service()));
+    for _ in 0..10 {
+        client.send(get()).await.unwrap();
+    }
+    let asked = hosts.asked();
+    assert!(asked.matches('b').count() <= 5 && asked.contains("ac"), "{asked}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_for_a_first_member_still_belongs_to_the_group_after_it_has_left() {
+    let (hosts, group) = (Hosts::new([]), Endpoints::in_order(["http://a.test/v1"]).unwrap());
+    group.replace(["http://d.test/v2"]).unwrap();
+    let request = request(Method::GET, "http://a.test/v1/x", Body::empty());
+    steady().endpoints(group).layer(hosts.service()).send(request).await.unwrap();
+    assert_eq!(hosts.seen.take()[0].uri, "http://d.test/v2/x");
 }
 
 #[tokio::test(start_paused = true)]
@@ -200,7 +239,7 @@ async fn members_can_be_replaced_while_calls_run() {
     );
     let call = tokio::spawn(steady().endpoints(group.clone()).layer(hosts.service()).send(get()));
     sleep(ms(10)).await;
-    group.replace(["http://b.test/nope"]).unwrap_err();
+    group.replace(["http://b.test/?nope"]).unwrap_err();
     group.replace(["http://d.test"]).unwrap();
     call.await.unwrap().unwrap();
     assert_eq!(hosts.asked(), "ad");

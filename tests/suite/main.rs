@@ -25,6 +25,7 @@ mod limits;
 mod metrics;
 mod no_harm;
 mod operation;
+mod providers;
 mod readiness;
 mod replay_property;
 #[cfg(feature = "reqwest")]

@@ -364,7 +364,38 @@ async fn the_plain_client_fails_over_and_is_throttled() {
     assert!(
         !response.url().as_str().starts_with(&dead) && response.url().as_str().ends_with("/p?q")
     );
-    assert!(client.execute(request()).await.unwrap_err().retry_after() > Some(secs(8000)));
+    client.execute(request()).await.unwrap_err();
+    assert_eq!(script.sent(), 1, "its quota is spent");
+}
+
+#[tokio::test]
+async fn a_member_may_spell_out_its_default_port() {
+    let hosts = crate::endpoints::Hosts::new([('a', status(429))]);
+    let proxy = hosts.clone();
+    let proxy = serve(move |_, request| proxy.service().oneshot(request.map(Body::new)));
+    let client = reqwest::Client::builder().proxy(reqwest::Proxy::http(&proxy.url).unwrap());
+    let group = Endpoints::in_order(["http://a.test:80", "http://b.test:80"]).unwrap();
+    let layer = quick().endpoints(group).unsafe_methods(UnsafeMethods::WhenRefused);
+    let client = ClientBuilder::new(client.build().unwrap()).with(layer).build();
+    assert_eq!(client.post("http://a.test/").send().await.unwrap().status(), 200);
+    assert_eq!(hosts.asked(), "ab");
+}
+
+#[tokio::test]
+async fn a_stored_gzip_file_that_is_cut_fails_at_once_with_the_cause() {
+    let header: &[u8] = &[0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 3, 1, 0x10, 0x27, 0xef, 0xd8];
+    let (zipped, requests) =
+        (Bytes::from([header, &pattern(10_000), &[0; 8]].concat()), Log::new());
+    let log = requests.clone();
+    let server = serve(move |n, request| {
+        log.push(());
+        let cut_at = if n == 0 { 5000 } else { usize::MAX };
+        let step = crate::resume::ranged(&zipped, request.headers(), cut_at, |_| zipped.len());
+        step.header("content-encoding", "gzip").header("etag", "\"1\"").run()
+    });
+    let client = ClientBuilder::new(plain()).with_init(ResumeLayer::default()).build();
+    let error = client.get(server.url).send().await.unwrap().bytes().await.unwrap_err();
+    assert!(chain(&error).contains("decompresses") && requests.len() == 2, "{}", chain(&error));
 }
 
 #[tokio::test]

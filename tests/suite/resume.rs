@@ -591,3 +591,19 @@ async fn a_slow_request_for_the_rest_is_kept_beside_the_next() {
     assert_eq!(download(&server, get()).await.unwrap(), FILE);
     assert_eq!((server.times(), server.elapsed()), (vec![0, 0, 30_000], secs(45)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_file_that_is_already_whole_is_not_fetched_again() {
+    let whole = || status(416).header("content-range", "bytes */10");
+    for (script, expected) in [
+        (vec![whole().header("etag", V1)], (206, "")),
+        (vec![whole(), part("bytes 9-9/10", [data("9")])], (206, "")),
+        (vec![whole(), file([data(FILE)]).header("etag", "\"v2\"")], (200, FILE)),
+    ] {
+        let (requests, server) = (script.len(), mock(script));
+        let request = with(get(), ResumeFrom::new(10, V1.try_into().unwrap()));
+        let response = ResumeLayer::default().layer(server.clone()).oneshot(request).await.unwrap();
+        assert_eq!((response.status().as_u16(), &*text(response.into_body()).await), expected);
+        assert_eq!(server.sent(), requests);
+    }
+}

@@ -111,12 +111,13 @@ where
         let (settings, grpc) = (&self.setup.config.settings, &*self.setup.policy);
         let timeout = timeout::of(request.headers());
         let mut options = RetryOptions::of(request.extensions());
-        options.deadline = options.deadline.or(settings.deadline).into_iter().chain(timeout).min();
+        let limit = options.deadline.or(settings.deadline).unwrap_or(Duration::MAX);
+        options.deadline = timeout.filter(|&timeout| timeout < limit).or(options.deadline);
         options.safe_to_repeat =
             options.safe_to_repeat.or(grpc.is_idempotent(request.uri().path()).then_some(true));
         let limits = Limits::new(Client::Opaque, settings, &options, &mut request);
 
-        let deadline = options.deadline.filter(|&deadline| deadline != Duration::MAX);
+        let deadline = Some(options.deadline.unwrap_or(limit)).filter(|&it| it != Duration::MAX);
         let channel = Channel {
             retry: Retry { inner: take_ready(&mut self.inner), setup: self.setup.clone() },
             deadline: deadline.map_or(Time::NEVER, |d| Time::now() + d),

@@ -54,7 +54,7 @@ impl Translator {
         &mut self,
         request: Request<Body>,
     ) -> reqwest::Result<reqwest::Request> {
-        let url = self.url.take().filter(|url| has_origin(url, request.uri()));
+        let url = self.url.take().filter(|url| is_same(url, request.uri()));
         let mut translated = match url {
             Some(url) if request.extensions().is_empty() => {
                 let (head, body) = request.into_parts();
@@ -71,10 +71,11 @@ impl Translator {
     }
 }
 
-/// A first attempt's URI differs from the caller's URL in nothing but its origin, if at all.
-fn has_origin(url: &Url, uri: &Uri) -> bool {
+/// A first attempt's URI differs from the caller's URL in its origin or prefix, if at all.
+fn is_same(url: &Url, uri: &Uri) -> bool {
     uri.scheme_str() == Some(url.scheme())
         && uri.authority().map(|a| a.as_str()) == Some(url.authority())
+        && uri.path() == url.path()
 }
 
 /// A service for reqwest's requests, as one for the attempts of a single `http` request.
