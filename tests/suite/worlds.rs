@@ -1,6 +1,8 @@
 //! Busy clients in the benchmark's simulated worlds.
 #![allow(dead_code, missing_debug_implementations, reason = "the benchmark uses the rest")]
 
+#[path = "../../benches/src/bin/scenarios/groups.rs"]
+mod groups;
 #[path = "../../benches/src/bin/scenarios/plain.rs"]
 mod plain;
 #[path = "../../benches/src/bin/scenarios/random.rs"]
@@ -236,4 +238,21 @@ fn a_gateway_with_a_deadline_uses_its_limit_and_one_without_queues() {
     let timed = run(world, || RetryLayer::default().throttle().deadline(secs(5)), USUAL.server());
     assert!(timed.success(|call| (10.0..35.0).contains(&call.at)) > 45.0);
     assert_eq!(run(world, || RetryLayer::default().throttle(), USUAL.server()).lost(), 0.0);
+}
+
+#[test]
+fn groups_and_the_breaker_follow_the_evidence_at_any_traffic() {
+    for (name, least, scenario) in groups::SCENARIOS {
+        let result = scenario(1);
+        assert!(result >= least, "{name}: {result}");
+    }
+}
+
+#[test]
+fn a_group_saves_no_fewer_reads_than_round_robin_with_plain_retrying() {
+    let groups = cases(40).map(|seed| groups::DrawnGroup::new(seed, 1000.0));
+    for drawn in groups.filter(|drawn| !drawn.is_post) {
+        let (ours, plain) = drawn.score();
+        assert!(ours > plain - 1.0, "{ours} and {plain} in {drawn:?}");
+    }
 }

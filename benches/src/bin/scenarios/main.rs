@@ -6,6 +6,7 @@
 mod aws;
 mod contenders;
 mod faults;
+mod groups;
 mod hedging;
 mod limits;
 mod plain;

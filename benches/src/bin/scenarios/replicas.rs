@@ -13,11 +13,10 @@ use tower_http_retry::{Endpoints, HedgeLayer, RetryLayer};
 
 use crate::{
     Seeds, cell,
+    groups::{DrawnGroup, MEMBERS, SCENARIOS},
     plain::{Plain, Throttle},
     world::{Answer, Client, Hit, REFUSED, Req, Run, World},
 };
-
-const MEMBERS: [&str; 3] = ["http://a.test/", "http://b.test/", "http://c.test/"];
 
 pub fn ours(server: Client, seed: u64) -> Client {
     let layer =
@@ -110,4 +109,27 @@ pub fn print(seeds: &Seeds) {
     row("Each is down for 20 s in turn: calls lost", ours, &rolling);
     row("All are down: attempts per call", ours, &all_down);
     row("One is 20x slower, ours with `HedgeLayer`: p99 over a healthy group's", hedged, &one_slow);
+
+    table("Groups and the breaker in other traffic", &["Scenario", "Result"]);
+    for (name, _, scenario) in SCENARIOS {
+        println!("| {name} | {} |", cell(seeds.clone().map(|seed| vec![scenario(seed)])));
+    }
+
+    let columns = ["Calls", "% success", "With round robin", "Worlds over a point behind", "Worst"];
+    table("500 random groups", &columns);
+    let groups = Vec::from_iter((0..500).map(|seed| DrawnGroup::new(seed, 3000.0)));
+    for kind in ["GET", "POST sent once, `balanced`", "POST sent once, `in_order`"] {
+        let is_kind = |group: &&DrawnGroup| match kind {
+            "GET" => !group.is_post,
+            _ => group.is_post && group.is_balanced == kind.contains("balanced"),
+        };
+        let (ours, plain): (Vec<_>, Vec<_>) =
+            groups.iter().filter(is_kind).map(DrawnGroup::score).unzip();
+        let gaps = plain.iter().zip(&ours).map(|(plain, ours)| plain - ours);
+        let (behind, worst) =
+            (gaps.clone().filter(|gap| *gap > 1.0).count(), gaps.fold(0.0, f64::max));
+        let (worlds, mean) = (ours.len(), |of: &[f64]| of.iter().sum::<f64>() / of.len() as f64);
+        let (ours, plain) = (mean(&ours), mean(&plain));
+        println!("| {kind} | {ours:.1} | {plain:.1} | {behind} of {worlds} | {worst:.1} |");
+    }
 }
