@@ -16,17 +16,21 @@ use http_body_util::{BodyExt, Empty};
 use indicatif::{ProgressBar, ProgressStyle};
 use tower::{BoxError, ServiceBuilder, ServiceExt};
 use tower_http::follow_redirect::FollowRedirectLayer;
-use tower_http_retry::{ResumeFrom, ResumeLayer, RetryError, RetryLayer};
+use tower_http_retry::{
+    DefaultPolicy, Endpoints, Policy, ResumeFrom, ResumeLayer, RetryError, RetryLayer,
+};
 
 mod common;
 
 /// Downloads URL to FILE. FILE is created or replaced only once the download is whole.
 ///
-/// If it is interrupted, run it again and it fetches only the rest.
+/// If it is interrupted, run it again and it fetches only the rest. Given several mirrors, it
+/// stays with one while that works, and starts over if the next has another version.
 #[derive(Parser)]
 struct Args {
-    /// An http or https URL
-    url: String,
+    /// The file's http or https URL at each mirror, best first
+    #[arg(required = true)]
+    url: Vec<String>,
     /// Where to put the download
     file: PathBuf,
 }
@@ -37,21 +41,44 @@ async fn main() -> ExitCode {
 }
 
 async fn run(Args { url, file }: Args) -> Result<(), BoxError> {
-    let url = common::url(&url)?;
+    let urls = url.iter().map(|url| common::url(url)).collect::<Result<Vec<_>, _>>()?;
+    let mut retry = RetryLayer::default();
+    if urls.len() > 1 {
+        // Each whole path is a prefix, so the mirrors need have nothing in common.
+        retry = retry
+            .endpoints(Endpoints::in_order(&urls)?)
+            .retries(urls.len() as u32 + 2)
+            .retry_if(|attempt| match attempt.status() {
+                Some(StatusCode::FORBIDDEN | StatusCode::NOT_FOUND | StatusCode::GONE) => true,
+                _ => DefaultPolicy::default().classify(attempt).is_transient(),
+            });
+    }
     let cannot_write =
         |why: &dyn std::fmt::Display| format!("cannot write {}: {why}", file.display());
     if file.exists() && !file.is_file() {
         return Err(cannot_write(&"it is not a regular file").into());
     }
-    let partial = Partial::beside(&file, &url);
+    let partial = Partial::beside(&file, &urls);
     let opened = File::options().create(true).append(true).open(&partial.bytes);
     let mut lock = fd_lock::RwLock::new(opened.map_err(|error| cannot_write(&error.kind()))?);
     let mut bytes =
         lock.try_write().map_err(|_| cannot_write(&"another download is writing it"))?;
 
     let bar = ProgressBar::no_length();
+    let downloads = async {
+        for _ in 1..urls.len() {
+            match download(&urls[0], &retry, &partial, &mut bytes, &bar).await {
+                Err(error) if partial.validator().is_none() && bytes.metadata()?.len() > 0 => {
+                    bar.suspend(|| eprintln!("starting over: {error}"));
+                    bytes.set_len(0)?;
+                }
+                result => return result,
+            }
+        }
+        download(&urls[0], &retry, &partial, &mut bytes, &bar).await
+    };
     let result = tokio::select! {
-        result = download(url, &partial, &mut bytes, &bar) => result,
+        result = downloads => result,
         _ = tokio::signal::ctrl_c() => Err("interrupted".into()),
     };
     bar.finish_and_clear();
@@ -71,7 +98,8 @@ async fn run(Args { url, file }: Args) -> Result<(), BoxError> {
 
 /// Appends what is missing to `bytes`, and gives the number of resumes.
 async fn download(
-    url: Uri,
+    url: &Uri,
+    retry: &RetryLayer,
     partial: &Partial,
     bytes: &mut File,
     bar: &ProgressBar,
@@ -86,8 +114,9 @@ async fn download(
     });
     let client = ServiceBuilder::new()
         .layer(resume)
+        .layer(retry)
+        // Below the group, so that a relative redirect stays at the mirror that gave it.
         .layer(FollowRedirectLayer::new())
-        .layer(RetryLayer::default())
         .service(common::client()?);
     let (head, mut body) = client.oneshot(request.body(Empty::<Bytes>::new())?).await?.into_parts();
 
@@ -144,12 +173,12 @@ struct Partial {
 }
 
 impl Partial {
-    fn beside(file: &Path, url: &Uri) -> Self {
+    fn beside(file: &Path, urls: &[Uri]) -> Self {
         let name = file.file_name().unwrap_or_default().to_string_lossy();
         let [bytes, note] =
             ["part", "part-of"].map(|kind| file.with_file_name(format!(".{name}.{kind}")));
         let mut hasher = DefaultHasher::new();
-        url.hash(&mut hasher);
+        Uri::hash_slice(urls, &mut hasher);
         Self { bytes, note, source: format!("{:016x} ", hasher.finish()) }
     }
 

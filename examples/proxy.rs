@@ -18,7 +18,7 @@ use http::{HeaderMap, StatusCode, Uri, Version, header};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::net::TcpListener;
 use tower::{BoxError, ServiceBuilder};
-use tower_http_retry::{Endpoints, Retry, RetryLayer, RetrySettings, StopReason};
+use tower_http_retry::{Endpoints, Retry, RetryLayer, RetrySettings, StopReason, UnsafeMethods};
 
 mod common;
 
@@ -52,24 +52,14 @@ async fn main() -> ExitCode {
 async fn run(args: Args) -> Result<(), BoxError> {
     let upstreams =
         args.upstream_url.iter().map(|url| common::url(url)).collect::<Result<Vec<_>, _>>()?;
-    let upstream = upstreams[0].clone();
-    let path = |uri: &Uri| uri.path().trim_end_matches('/').to_owned();
-    if upstreams.iter().any(|uri| uri.query().is_some()) {
-        return Err("bad URL: an upstream cannot have a query".into());
-    } else if upstreams.iter().any(|uri| path(uri) != path(&upstream)) {
-        return Err("bad URL: the upstreams must all have the same path".into());
-    }
-
     let mut retry = RetryLayer::default()
+        // Otherwise a POST would be lost to a replica that is restarting, though it was never sent.
+        .unsafe_methods(UnsafeMethods::WhenUnprocessed)
         .return_last_response()
         .on_retry(|attempt, delay| eprintln!("{attempt}; retrying in {delay:.1?}"));
+    let (upstream, group) = (upstreams[0].clone(), Endpoints::balanced(&upstreams)?);
     if upstreams.len() > 1 {
-        let origin = |uri: Uri| {
-            let mut parts = uri.into_parts();
-            parts.path_and_query = Some(http::uri::PathAndQuery::from_static("/"));
-            parts
-        };
-        retry = retry.endpoints(Endpoints::balanced(upstreams.into_iter().map(origin))?);
+        retry = retry.endpoints(group);
     }
     if let Some(file) = &args.config {
         retry = retry

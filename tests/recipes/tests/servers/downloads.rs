@@ -123,3 +123,18 @@ async fn a_file_that_is_replaced_in_mid_download_is_an_error_that_harms_nothing(
         ("precious", 1)
     );
 }
+
+#[tokio::test]
+async fn mirrors_are_passed_over_until_one_gives_the_whole_file() {
+    let (nginx, folder) = (Nginx::new("").await, tempfile::tempdir().unwrap());
+    fs::create_dir(nginx.file("pub")).unwrap();
+    publish(&nginx.file("old.iso"), 4 * MIB, 100);
+    let (original, file) =
+        (publish(&nginx.file("pub/new.iso"), 4 * MIB, 50), folder.path().join("file"));
+    let dying = link(nginx.port, |n| Fault::CutAfter(if n == 0 { 1_000_000 } else { 0 })).await;
+    let mirrors = [nginx.url("missing.iso"), dying + "/old.iso", nginx.url("pub/new.iso")];
+    let output = example("download").args(mirrors).arg(&file).output().await.unwrap();
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success() && stderr.contains("starting over"), "{stderr}");
+    assert!(fs::read(file).unwrap() == original);
+}

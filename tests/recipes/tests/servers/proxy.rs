@@ -32,12 +32,17 @@ async fn proxy(options: &[&str], upstreams: &[Nginx]) -> (Child, [String; 2]) {
 }
 
 #[tokio::test]
-async fn no_get_fails_while_the_replicas_are_killed_and_restarted_in_turn() {
-    let mut replicas = [Nginx::new("").await, Nginx::new("").await, Nginx::new("").await];
+async fn no_request_is_lost_or_served_twice_while_the_replicas_are_restarted_in_turn() {
+    // nginx answers a POST for a file with 405, and logs it.
+    let new = || Nginx::new("");
+    let mut replicas = [new().await, new().await, new().await];
     let (_proxy, [url, _]) = proxy(&[], &replicas).await;
     let (client, end) = (reqwest(), Instant::now() + Duration::from_secs(10));
     let caller = async |client: reqwest::Client, url: String| {
+        let mut posts = 0;
         for _ in (0..1000).take_while(|_| Instant::now() < end) {
+            assert_eq!(client.post(&url).body("once").send().await.unwrap().status(), 405);
+            posts += 1;
             let response = client.get(&url).send().await.unwrap();
             assert_eq!(
                 (response.status().as_u16(), response.text().await.unwrap()),
@@ -45,17 +50,19 @@ async fn no_get_fails_while_the_replicas_are_killed_and_restarted_in_turn() {
             );
             sleep(Duration::from_millis(10)).await;
         }
+        posts
     };
     let restarts = async {
         for replica in &mut replicas {
             sleep(Duration::from_secs(1)).await;
-            replica.kill().await;
+            replica.stop().await;
             sleep(Duration::from_millis(1500)).await;
             replica.start().await;
         }
     };
     let callers = || caller(client.clone(), url.clone());
-    tokio::join!(restarts, callers(), callers(), callers(), callers());
+    let ((), a, b, c, d) = tokio::join!(restarts, callers(), callers(), callers(), callers());
+    assert_eq!(replicas.iter().map(|replica| replica.answered(405)).sum::<usize>(), a + b + c + d);
     assert!(replicas.iter().all(|replica| replica.answered(200) > 100));
 }
 
