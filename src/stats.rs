@@ -225,7 +225,7 @@ impl AttemptRecord {
         self.status
     }
 
-    /// A line on the error or timeout, if there was one.
+    /// A line on the error or timeout, or on a stream that began with an error.
     pub fn error(&self) -> Option<&str> {
         self.error.as_deref()
     }
@@ -238,9 +238,9 @@ impl AttemptRecord {
 
 impl fmt::Display for AttemptRecord {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.status {
-            Some(status) => status.fmt(f),
-            None => f.write_str(self.error().unwrap_or("succeeded")),
+        match (self.status, self.error()) {
+            (Some(status), None) => status.fmt(f),
+            (_, error) => f.write_str(error.unwrap_or("succeeded")),
         }
     }
 }

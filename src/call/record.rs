@@ -124,7 +124,8 @@ impl Record {
             sent_to: None,
             duration,
             status: attempt.status(),
-            error: attempt.error().map(|_| attempt.to_string().into()),
+            error: (attempt.error().is_some() || attempt.is_failed_stream())
+                .then(|| attempt.to_string().into()),
             delay: None,
             unprocessed,
         };

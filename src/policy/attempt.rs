@@ -82,6 +82,10 @@ impl Outcome<'_> {
 #[derive(Clone)]
 pub(crate) struct WholeBody(pub(crate) Bytes);
 
+/// The extension that it puts on a stream whose first event is an error.
+#[derive(Clone)]
+pub(crate) struct FailedStream;
+
 impl<'a> Attempt<'a> {
     #[inline]
     pub(crate) fn new(request: &'a RequestHead, outcome: Outcome<'a>) -> Self {
@@ -184,6 +188,11 @@ impl<'a> Attempt<'a> {
         })
     }
 
+    #[inline]
+    pub(crate) fn is_failed_stream(&self) -> bool {
+        self.response().is_some_and(|head| head.extensions.get::<FailedStream>().is_some())
+    }
+
     pub(crate) fn wall_time(&self) -> SystemTime {
         self.wall_clock.map_or_else(SystemTime::now, |clock| clock())
     }
@@ -243,6 +252,7 @@ impl<'a> ResponseHead<'a> {
     }
 
     /// The whole body, if a [`BufferResponseLayer`](crate::BufferResponseLayer) below has read it.
+    /// For an event stream, it is the bytes that were held.
     pub fn body(&self) -> Option<&'a Bytes> {
         self.extensions.get::<WholeBody>().map(|body| &body.0)
     }
@@ -251,6 +261,9 @@ impl<'a> ResponseHead<'a> {
 impl fmt::Display for Attempt<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.outcome {
+            Outcome::Response(_) if self.is_failed_stream() => {
+                f.write_str("the stream began with an error")
+            }
             Outcome::Response(head) => head.status.fmt(f),
             Outcome::Error(error) => f.write_str(&describe(error)),
             Outcome::Value => f.write_str("succeeded"),

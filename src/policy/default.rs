@@ -4,7 +4,8 @@ use http::StatusCode;
 
 use super::{Attempt, Policy, Verdict, errors};
 
-/// Retries 408, 429, every 5xx but 501, timeouts and transport errors.
+/// Retries 408, 429, every 5xx but 501, timeouts, transport errors, and a stream that
+/// [begins with an error](crate::BufferResponseLayer::until_first_event).
 ///
 /// On a 4xx or 5xx, `x-should-retry` or `stripe-should-retry` overrides the status. With the
 /// [throttle](crate::RetryLayer::throttle), a 403 with `Retry-After` or a spent quota counts as a 429.
@@ -50,6 +51,7 @@ impl Policy for DefaultPolicy {
     #[inline]
     fn classify(&self, attempt: &Attempt<'_>) -> Verdict {
         let transient = match (attempt.status(), attempt.error()) {
+            _ if attempt.is_failed_stream() => true,
             (Some(status), _) if status.as_u16() < 400 && !self.retries(status) => {
                 return Verdict::Success;
             }

@@ -21,7 +21,7 @@ pub use self::{
     default::DefaultPolicy,
 };
 pub(crate) use self::{
-    attempt::{Outcome, WallClock, WholeBody},
+    attempt::{FailedStream, Outcome, WallClock, WholeBody},
     backoff::Backoff,
     describe::{describe, explain},
     failure::Failure,

@@ -34,6 +34,7 @@ mod resume;
 mod settings;
 mod simulation;
 mod sockets;
+mod streams;
 mod throttle;
 mod timeouts;
 mod uploads;

@@ -18,7 +18,7 @@ use http::{HeaderMap, Request, Response};
 use http_body_util::BodyExt;
 use peak_alloc::PeakAlloc;
 use tower::{BoxError, Layer, Service, ServiceExt, service_fn, util::BoxCloneService};
-use tower_http_retry::{ResumeLayer, RetryLayer};
+use tower_http_retry::{BufferResponseLayer, ResumeLayer, RetryLayer};
 
 #[global_allocator]
 static HEAP: PeakAlloc = PeakAlloc;
@@ -82,6 +82,18 @@ async fn file(headers: HeaderMap) -> Response<Body> {
     head.body(Body::from_stream(body)).unwrap()
 }
 
+/// An opener and a token, and then `x-bytes` of events, in frames of `x-frame`.
+async fn events(headers: HeaderMap) -> Response<Body> {
+    let number = |name| headers[name].to_str().unwrap().parse().unwrap();
+    let start = ["event: ping\ndata: {}\n\n", "data: {\"text\":\"hello\"}\n\n"];
+    let body = stream::iter(start.map(|event| Ok(event.into())))
+        .chain(frames(number("x-bytes"), number("x-frame")));
+    Response::builder()
+        .header("content-type", "text/event-stream")
+        .body(Body::from_stream(body))
+        .unwrap()
+}
+
 /// Runs `job` on each client in turn. Prints the medians of its figure, and the peak heap.
 async fn compare(
     name: &str,
@@ -111,12 +123,18 @@ async fn compare(
 async fn main() {
     let sink = put(async |body: Body| vec![0; count(body).await.unwrap() / GIB]);
     let url = &serve(
-        Router::new().route("/", get(async || "hello")).route("/file", get(file).merge(sink)),
+        Router::new()
+            .route("/", get(async || "hello"))
+            .route("/events", get(events))
+            .route("/file", get(file).merge(sink)),
     );
     let file = &format!("{url}file");
     // One pool for both, so that they use the very same connections.
     let hyper = client();
     let retrying = [counting(hyper.clone()), counting(RetryLayer::default().layer(hyper.clone()))];
+    let hold = BufferResponseLayer::until_first_event();
+    let holding =
+        [counting(hyper.clone()), counting(RetryLayer::default().layer(hold.layer(hyper.clone())))];
     let resuming = [
         counting(hyper.clone()),
         counting(ResumeLayer::default().layer(RetryLayer::default().layer(hyper))),
@@ -125,6 +143,22 @@ async fn main() {
         "Beside the bare client",
         &["Job", "Bare", "Ours", "Ours / bare", "Peak heap, bare (KiB)", "Ours (KiB)"],
     );
+
+    for (name, rounds, bytes, frame) in [
+        ("A stream of one token, µs", 2001, 0, 1),
+        ("A stream of 200,000 events of 200 bytes, µs", 41, 40_000_000, 200),
+        ("A stream of 256 MiB, µs", 41, GIB / 4, FRAME),
+    ] {
+        compare(name, rounds, &holding, async |client| {
+            let request = Request::get(format!("{url}events"))
+                .header("x-bytes", bytes)
+                .header("x-frame", frame);
+            let started = Instant::now();
+            assert!(client.oneshot(request.body(Body::empty()).unwrap()).await.unwrap() > bytes);
+            started.elapsed().as_secs_f64() * 1e6
+        })
+        .await;
+    }
 
     let mib_per_second = async |client: Client, request, expected| {
         let started = Instant::now();

@@ -1,21 +1,31 @@
 //! Reads the whole response within the attempt, so that a cut or stalled body can be retried.
 
+mod body;
+mod events;
+
 use std::{
-    fmt,
     pin::{Pin, pin},
     task::{Context, Poll, ready},
     time::Duration,
 };
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use http::{HeaderMap, Method, Request, Response, StatusCode};
-use http_body::{Body, Frame, SizeHint};
+use http::{
+    HeaderMap, Method, Request, Response, StatusCode,
+    header::{CONTENT_ENCODING, CONTENT_TYPE},
+};
+use http_body::Body;
 use tower::{BoxError, Layer, Service};
 
+pub use self::body::BufferedBody;
+use self::{
+    body::Rest,
+    events::{FirstEvent, Scanner},
+};
 use crate::{
     call::neighbours::response_moved,
     error::{BoxFuture, Explained},
-    policy::{WholeBody, explain},
+    policy::{FailedStream, WholeBody, explain},
     replay::ReplayBody,
     time::{FRAMES_PER_POLL, Time, Timer},
 };
@@ -37,17 +47,27 @@ const FAILURE_SILENCE: Duration = Duration::from_secs(5);
 #[must_use]
 pub struct BufferResponseLayer {
     limit: usize,
+    until_first_event: bool,
 }
 
 impl Default for BufferResponseLayer {
     fn default() -> Self {
-        Self { limit: DEFAULT_LIMIT }
+        Self { limit: DEFAULT_LIMIT, until_first_event: false }
     }
 }
 
 impl BufferResponseLayer {
-    /// The largest body to accept, in bytes. The default is 16 MiB.
-    /// A larger one is an error that is not retried.
+    /// Like the default, but holds a `text/event-stream` only until its first event with content,
+    /// and then passes it on byte for byte. It is for generated answers, such as an LLM's.
+    ///
+    /// A stream that breaks, stalls or has an error before its content is a failed attempt. See
+    /// the [guide](crate::guide::retries).
+    pub fn until_first_event() -> Self {
+        Self { until_first_event: true, ..Self::default() }
+    }
+
+    /// The most to hold, in bytes. The default is 16 MiB. A larger body is an error that is not
+    /// retried, and an event stream is passed on from there.
     pub fn limit(mut self, bytes: usize) -> Self {
         self.limit = bytes;
         self
@@ -65,8 +85,11 @@ impl BufferResponseLayer {
     {
         let (mut head, body) = response.into_parts();
         let status = head.status;
+        let is_stream =
+            self.until_first_event && status.is_success() && is_event_stream(&head.headers);
         if status == StatusCode::SWITCHING_PROTOCOLS
             || method == Method::CONNECT && status.is_success()
+            || is_stream && is_compressed(&head.headers)
         {
             let rest = Some(Rest::Live(ReplayBody::new(body)));
             return Ok(Response::from_parts(
@@ -76,11 +99,17 @@ impl BufferResponseLayer {
         }
         // On HTTP/2 their size hint is that of the body which they stand for.
         let is_bodiless = method == Method::HEAD || matches!(status.as_u16(), 204 | 304);
-        let declared = if is_bodiless { 0 } else { body.size_hint().lower() };
+        let declared = if is_bodiless || is_stream { 0 } else { body.size_hint().lower() };
         let mut reader = Reader { limit: self.limit, declared, ..Reader::default() };
-        let rest = if status.is_success() {
+        let rest = if is_stream {
+            let (first, rest) = Box::pin(reader.read_first_event(ReplayBody::new(body))).await?;
+            if first == Some(FirstEvent::Error) {
+                head.extensions.insert(FailedStream);
+            }
+            rest
+        } else if status.is_success() {
             let mut body = pin!(body);
-            match std::future::poll_fn(|cx| reader.poll(body.as_mut(), cx)).await {
+            match std::future::poll_fn(|cx| reader.poll(body.as_mut(), |_| false, cx)).await {
                 Ok(()) => None,
                 Err(Some(error)) => return Err(explain("the response body failed", error)),
                 Err(None) => {
@@ -94,11 +123,23 @@ impl BufferResponseLayer {
             Box::pin(reader.read_failure(ReplayBody::new(body))).await
         };
         let data = if reader.joined.is_empty() { reader.first } else { reader.joined.freeze() };
-        if rest.is_none() {
+        if rest.is_none() || is_stream {
             head.extensions.insert(WholeBody(data.clone()));
         }
         Ok(Response::from_parts(head, BufferedBody { data, trailers: reader.trailers, rest }))
     }
+}
+
+fn is_event_stream(headers: &HeaderMap) -> bool {
+    let kind = headers
+        .get(CONTENT_TYPE)
+        .and_then(|value| value.as_bytes().split(|&byte| byte == b';').next());
+    kind.is_some_and(|kind| kind.trim_ascii().eq_ignore_ascii_case(b"text/event-stream"))
+}
+
+fn is_compressed(headers: &HeaderMap) -> bool {
+    let mut codings = headers.get_all(CONTENT_ENCODING).iter();
+    codings.any(|coding| !coding.is_empty() && !coding.as_bytes().eq_ignore_ascii_case(b"identity"))
 }
 
 impl<S> Layer<S> for BufferResponseLayer {
@@ -158,15 +199,18 @@ impl Reader {
         self.first.len() + self.joined.len()
     }
 
-    /// Reads to the end. The error is the body's, or `None` if the body is over the limit.
+    /// Reads to the end. The error is the body's, or `None` if the reading stopped short: at the
+    /// limit, or since the bytes so far are `enough`.
     #[inline]
     fn poll(
         &mut self,
         mut body: Pin<&mut impl Body<Error: Into<BoxError>>>,
+        mut enough: impl FnMut(&[u8]) -> bool,
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), Option<BoxError>>> {
         for _ in 0..FRAMES_PER_POLL {
-            if self.declared.max(self.len() as u64) > self.limit as u64 {
+            let held = if self.joined.is_empty() { &self.first[..] } else { &self.joined[..] };
+            if enough(held) || self.declared.max(held.len() as u64) > self.limit as u64 {
                 return Poll::Ready(Err(None));
             }
             let Some(frame) = ready!(body.as_mut().poll_frame(cx)) else {
@@ -197,12 +241,29 @@ impl Reader {
         self.joined.put(data);
     }
 
+    /// Reads until the first event that counts, and gives what is left if the stream goes on.
+    async fn read_first_event(
+        &mut self,
+        mut body: ReplayBody,
+    ) -> Result<(Option<FirstEvent>, Option<Rest>), BoxError> {
+        let (mut scanner, mut first) = (Scanner::default(), None);
+        let mut has_first = |held: &[u8]| {
+            first = scanner.scan(held);
+            first.is_some()
+        };
+        match std::future::poll_fn(|cx| self.poll(Pin::new(&mut body), &mut has_first, cx)).await {
+            Ok(()) => Ok((None, None)),
+            Err(None) => Ok((first, Some(Rest::Live(body)))),
+            Err(Some(error)) => Err(explain("the stream failed before its first event", error)),
+        }
+    }
+
     /// Reads what it can of a failure's body, and gives what is left if that is not all.
     async fn read_failure(&mut self, mut body: ReplayBody) -> Option<Rest> {
         let (mut timer, mut moved) = (pin!(Timer::default()), None);
         let read = std::future::poll_fn(|cx| {
             let before = self.len();
-            let Poll::Ready(read) = self.poll(Pin::new(&mut body), cx) else {
+            let Poll::Ready(read) = self.poll(Pin::new(&mut body), |_| false, cx) else {
                 moved.take_if(|_| self.len() != before);
                 let silent_at = *moved.get_or_insert_with(Time::now) + FAILURE_SILENCE;
                 return timer.as_mut().poll(silent_at, cx).map(|()| Err(None));
@@ -210,73 +271,5 @@ impl Reader {
             Poll::Ready(read)
         });
         Some(read.await.err()?.map_or(Rest::Live(body), |error| Rest::Failed(Some(error))))
-    }
-}
-
-/// What follows the bytes that were read.
-enum Rest {
-    Live(ReplayBody),
-    Failed(Option<BoxError>),
-}
-
-/// A response body that is already in memory.
-#[derive(Default)]
-pub struct BufferedBody {
-    data: Bytes,
-    trailers: Option<Box<HeaderMap>>,
-    rest: Option<Rest>,
-}
-
-impl BufferedBody {
-    /// The bytes that were read, with no need to await them. For a 2xx that is the whole body.
-    pub fn into_bytes(self) -> Bytes {
-        self.data
-    }
-}
-
-impl Body for BufferedBody {
-    type Data = Bytes;
-    type Error = BoxError;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let data = std::mem::take(&mut self.data);
-        Poll::Ready(match &mut self.rest {
-            _ if !data.is_empty() => Some(Ok(Frame::data(data))),
-            Some(Rest::Live(body)) => ready!(Pin::new(body).poll_frame(cx)),
-            Some(Rest::Failed(error)) => Some(Err(error
-                .take()
-                .unwrap_or_else(|| Explained::permanent("the response body failed")))),
-            None => self.trailers.take().map(|trailers| Ok(Frame::trailers(*trailers))),
-        })
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.data.is_empty()
-            && match &self.rest {
-                Some(rest) => matches!(rest, Rest::Live(body) if body.is_end_stream()),
-                None => self.trailers.is_none(),
-            }
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        let rest = match (&self.rest, &self.trailers) {
-            (Some(Rest::Live(body)), _) => body.size_hint(),
-            (None, None) => SizeHint::with_exact(0),
-            // An exact size would make an HTTP/1.1 server that forwards this drop the trailers.
-            _ => SizeHint::new(),
-        };
-        let (mut hint, len) = (SizeHint::new(), self.data.len() as u64);
-        hint.set_lower(rest.lower().saturating_add(len));
-        rest.upper().into_iter().for_each(|upper| hint.set_upper(upper.saturating_add(len)));
-        hint
-    }
-}
-
-impl fmt::Debug for BufferedBody {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("BufferedBody").field("len", &self.data.len()).finish_non_exhaustive()
     }
 }
