@@ -35,6 +35,7 @@ pub(crate) use self::{
     message = "`{Self}` cannot be sent again, so a request with this body cannot be retried",
     label = "this request's body does not implement `Replayable`",
     note = "wrap the body with `request.map(tower_http_retry::ReplayBody::new)`, and build the client for `ReplayBody`",
+    note = "if `{Self}` can copy itself, give that function to `RetryLayer::layer_copying`",
     note = "if `{Self}` is your own type, you can implement `tower_http_retry::Replayable` for it instead"
 )]
 pub trait Replayable: Body + Sized + 'static {

@@ -284,3 +284,16 @@ async fn a_factory_of_bodies_in_memory_is_checked_before_sending() {
         assert_eq!(server.sent(), sent);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_foreign_body_is_sent_again_if_its_function_can_copy_it() {
+    type Foreign = http_body_util::Limited<Full<Bytes>>;
+    let copy = |body: &Foreign| (body.size_hint().lower() < 5).then(|| body.clone());
+    for (text, sent) in [("tiny", 2), ("too long", 1)] {
+        let server = mock([status(503), status(200)]);
+        let client = steady().layer_copying(server.clone(), copy);
+        let result = client.oneshot(put(Foreign::new(Full::from(text), 100))).await;
+        assert_eq!(result.is_ok(), sent == 2);
+        assert_eq!(server.seen.map(|seen| seen.body.bytes.clone()), vec![text.as_bytes(); sent]);
+    }
+}
