@@ -1,4 +1,7 @@
-//! Recipes for retrying things that are not a tower HTTP client. Copy what you need.
+//! Recipes for real clients. Copy what you need.
 
+pub mod github;
+pub mod kubernetes;
+pub mod openai;
 pub mod postgres;
 pub mod s3;
