@@ -95,7 +95,9 @@ fn read_settings(file: &Path) -> Result<RetrySettings, BoxError> {
 }
 
 fn serve_metrics(listener: TcpListener) -> Result<(), BoxError> {
-    let metrics = PrometheusBuilder::new().install_recorder()?;
+    let metrics = PrometheusBuilder::new()
+        .set_buckets(&[0.01, 0.1, 0.3, 1.0, 3.0, 10.0, 60.0, 600.0])?
+        .install_recorder()?;
     let upkeep = metrics.clone();
     // Without this, the histogram's samples would pile up between scrapes.
     tokio::spawn(async move {

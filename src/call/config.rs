@@ -63,6 +63,8 @@ pub(crate) struct Events {
     pub(crate) on_give_up: Option<Arc<OnGiveUp>>,
     pub(crate) on_end: Option<Arc<OnEnd>>,
     pub(crate) metrics: bool,
+    #[cfg(feature = "metrics")]
+    pub(super) described: std::sync::OnceLock<()>,
 }
 
 impl Events {

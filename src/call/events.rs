@@ -54,7 +54,7 @@ impl Label {
 /// Logs a line about a failed attempt, at the host that it was sent to.
 #[cfg(feature = "tracing")]
 macro_rules! log_attempt {
-    ($level:ident, $client:expr, $attempt:expr, $resends:expr, $($message:tt)*) => {
+    ($level:ident, $client:expr, $attempt:expr, [$($field:tt)*], $($message:tt)*) => {
         tracing::$level!(
             target: "tower_http_retry",
             {
@@ -63,8 +63,9 @@ macro_rules! log_attempt {
                 server.address = $attempt.sent_to().host().map(|host| host.trim_matches(['[', ']'])),
                 server.port = port($attempt.sent_to()),
                 http.response.status_code = $attempt.status().map(|status| status.as_u16()),
-                http.request.resend_count = $resends,
+                http.request.resend_count = $attempt.number().saturating_sub(1),
                 "error.type" = Label::of($attempt).as_str(),
+                $($field)*
             },
             $($message)*
         )
@@ -85,8 +86,14 @@ pub(super) fn sending<B>(config: &Config, request: &Request<B>, number: u32) {
     }
 }
 
-/// A retry goes out, to `uri`, after the attempt that `failed`.
-pub(super) fn retrying(client: Client, failed: &Attempt<'_>, uri: &Uri) {
+/// A retry goes out to `uri`, a `wait` after the attempt that `failed`.
+pub(super) fn retrying(
+    client: Client,
+    failed: &Attempt<'_>,
+    uri: &Uri,
+    wait: Duration,
+    elapsed: Duration,
+) {
     #[cfg(feature = "tracing")]
     {
         let elsewhere = || {
@@ -94,7 +101,7 @@ pub(super) fn retrying(client: Client, failed: &Attempt<'_>, uri: &Uri) {
             let moved = name(uri).filter(|to| Some(to) != name(failed.sent_to()).as_ref());
             moved.map(|to| format!(" at {to}")).unwrap_or_default()
         };
-        log_attempt!(info, client, failed, failed.number(), "retrying{}: {failed}", elsewhere());
+        log_attempt!(info, client, failed, [?wait, ?elapsed], "retrying{}: {failed}", elsewhere());
     }
 }
 
@@ -107,10 +114,27 @@ pub(super) fn attempt_ended(config: &Config, attempt: &Attempt<'_>, took: Durati
 pub(super) fn count_attempt(events: &Events, host: Option<&str>, outcome: Label) {
     #[cfg(feature = "metrics")]
     if events.metrics {
+        // Not sooner, since a layer may be built before the recorder is installed.
+        events.described.get_or_init(describe_metrics);
         let (host, outcome) = (labels::host(host), outcome.as_str().to_owned());
         metrics::counter!("http_retry_attempts_total", "host" => host, "outcome" => outcome)
             .increment(1);
     }
+}
+
+#[cfg(feature = "metrics")]
+fn describe_metrics() {
+    use metrics::{
+        Unit::{Count, Seconds},
+        describe_counter, describe_gauge, describe_histogram,
+    };
+
+    describe_counter!("http_retry_attempts_total", Count, "Requests handed to the client");
+    describe_counter!("http_retry_calls_total", Count, "Calls that have ended, by reason");
+    describe_counter!("http_retry_resumes_total", Count, "Requests for the rest of a download");
+    describe_histogram!("http_retry_wait_seconds", Seconds, "Each wait for a backoff and a queue");
+    describe_gauge!("http_retry_waiting_calls", Count, "Calls that wait to send an attempt");
+    describe_gauge!("http_retry_open_circuits", Count, "Open circuits, and members put aside");
 }
 
 pub(super) fn backing_off(config: &Config, attempt: &Attempt<'_>, delay: Duration) {
@@ -128,8 +152,15 @@ pub(super) fn waiting(host: Option<&str>, what: fmt::Arguments<'_>) {
 pub(super) fn gave_up(config: &Config, client: Client, attempt: &Attempt<'_>, stats: &RetryStats) {
     #[cfg(feature = "tracing")]
     {
-        let resends = stats.attempts().saturating_sub(1);
-        log_attempt!(warn, client, attempt, resends, "giving up: {attempt} ({})", stats.reason());
+        let elapsed = stats.elapsed();
+        log_attempt!(
+            warn,
+            client,
+            attempt,
+            [?elapsed],
+            "giving up: {attempt} ({})",
+            stats.reason()
+        );
     }
     if let Some(hook) = &config.events.on_give_up {
         hook(attempt, stats);

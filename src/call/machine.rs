@@ -381,7 +381,14 @@ impl Call {
     ) -> u32 {
         let (client, resends) = (self.opening.limits.client, self.newest_number());
         if resends > 0 {
-            events::retrying(client, &self.previous_attempt(config, last), request.uri());
+            let (wait, elapsed) = (self.record.take_wait(now), now - self.opening.started);
+            events::retrying(
+                client,
+                &self.previous_attempt(config, last),
+                request.uri(),
+                wait,
+                elapsed,
+            );
             request.extensions_mut().insert(ResendCount(resends));
         }
         let mut leg =

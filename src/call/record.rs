@@ -23,6 +23,8 @@ pub(super) struct Record {
     /// Who must hear of the call's end, even if it is cancelled.
     watchers: Option<Arc<Events>>,
     stats: RetryStats,
+    /// When the backoff before the next attempt began.
+    backed_off: Time,
     queued: Option<Queued>,
     waiting: Option<Box<Waiting>>,
 }
@@ -48,6 +50,7 @@ impl Record {
             delay_for_retry: None,
             watchers: config.events.watch_the_end().then(|| config.events.clone()),
             stats: RetryStats::new(),
+            backed_off: Time::NEVER,
             queued: None,
             waiting: None,
         }
@@ -66,10 +69,16 @@ impl Record {
         now: Time,
     ) {
         self.stats.add_delay(cause, delay);
+        self.backed_off = now;
         if delay > LATE && self.delay_for_retry.is_some() {
             events::waiting(name().as_deref(), format_args!("{delay:?}, as the host has asked"));
         }
         self.start_waiting(config, name, now);
+    }
+
+    /// How long the attempt that now goes out has waited since the last. A copy has not.
+    pub(super) fn take_wait(&mut self, now: Time) -> Duration {
+        now - std::mem::replace(&mut self.backed_off, Time::NEVER).min(now)
     }
 
     /// Notes that the call is in a queue. Says when to call this again, to log a long wait.

@@ -148,7 +148,8 @@ fn read<'de, T, M: MapAccess<'de>>(
         map.next_value().map_err(|error| Error::custom(format_args!("`{key}`: {error}")))?;
     let parse =
         |text: String| (spelling.read)(&text.trim().to_ascii_lowercase()).ok_or_else(invalid);
-    *field = text.map(parse).transpose()?;
+    // Docker passes a variable that is not set as a blank one.
+    *field = text.filter(|text| !text.trim().is_empty()).map(parse).transpose()?;
     Ok(())
 }
 

@@ -170,7 +170,7 @@ async fn logs_use_opentelemetry_names_and_nothing_printed_holds_a_secret() {
 
     let logged = lines.0.take();
     assert_eq!(logged.len(), 4);
-    let fields = "http.request.method=PUT server.address=\"a.test\" server.port=81 http.response.status_code=503 http.request.resend_count=1 error.type=\"503\"";
+    let fields = "http.request.method=PUT server.address=\"a.test\" server.port=81 http.response.status_code=503 http.request.resend_count=0 error.type=\"503\" wait=300ms elapsed=300ms";
     assert!(logged[0].contains("INFO") && logged[0].contains(fields), "{logged:?}");
     assert!(
         logged[3].contains("WARN") && logged[3].contains("http.request.resend_count=3"),

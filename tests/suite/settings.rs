@@ -124,7 +124,6 @@ mod files {
             ("deadline", "\"30\""),
             ("deadline", "\"-5s\""),
             ("deadline", "\"5s ago\""),
-            ("deadline", "\"\""),
             ("patience", "\"none\""),
             ("jitter", "\"some\""),
             ("throttle", "\"maybe\""),
@@ -139,7 +138,10 @@ mod files {
             }
         }
         assert_eq!(
-            serde_json::from_str::<RetrySettings>(r#"{"deadline": null}"#).unwrap(),
+            serde_json::from_str::<RetrySettings>(
+                r#"{"deadline": null, "retries": "", "jitter": " "}"#
+            )
+            .unwrap(),
             RetrySettings::default()
         );
     }

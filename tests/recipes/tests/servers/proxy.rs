@@ -91,6 +91,8 @@ async fn the_metrics_match_the_upstreams_own_count() {
         let line = text.lines().find(|line| line.contains(label));
         line.map_or(0, |line| line.rsplit(' ').next().unwrap().parse().unwrap())
     };
+    let described = ["# HELP http_retry_calls_total", "# TYPE http_retry_wait_seconds histogram"];
+    assert!(described.iter().all(|line| text.contains(line)), "{text}");
     let (served, refused) = (upstream[0].answered(200), upstream[0].answered(503));
     assert!(refused > 0 && served + refused <= 400, "{served} and {refused}");
     assert_eq!((count("outcome=\"200\""), count("outcome=\"503\"")), (served, refused), "{text}");
