@@ -12,9 +12,10 @@ use tower::BoxError;
 
 use super::{
     limits::Limits,
-    machine::{Call, Opening},
+    machine::Call,
     neighbours::response_frames,
     ongoing::{Driving, Ongoing},
+    opening::Opening,
     transport::{Reply, Transport, outcome},
 };
 use crate::{

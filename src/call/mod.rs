@@ -1,6 +1,6 @@
 //! One call, from its first attempt to its result.
 //!
-//! `machine` makes every decision, and is the file to read first. `driver` and `ongoing` only poll.
+//! `machine` makes every decision, and is the place to start. `driver` and `ongoing` only poll.
 
 mod config;
 mod connection;
@@ -15,6 +15,7 @@ mod limits;
 mod machine;
 pub(crate) mod neighbours;
 mod ongoing;
+mod opening;
 mod record;
 mod route;
 mod stopwatch;

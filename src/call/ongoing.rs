@@ -12,7 +12,7 @@ use tower::BoxError;
 
 use super::{
     last::Last,
-    machine::{Call, End, Leave, Step, Stop, Watch},
+    machine::{Call, Stop, end::End, judge::Step, leave::Leave, watch::Watch},
     neighbours::response_frames,
     transport::{Reply, Transport},
 };
