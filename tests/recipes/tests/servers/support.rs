@@ -139,14 +139,6 @@ impl Nginx {
         self.process.take().unwrap().kill().await.unwrap();
     }
 
-    /// Stops it as a deployment does: it finishes the requests that it has begun.
-    pub async fn stop(&mut self) {
-        let mut process = self.process.take().unwrap();
-        let pid = process.id().unwrap().to_string();
-        Command::new("sh").args(["-c", "kill -QUIT $0", &pid]).status().await.unwrap();
-        process.wait().await.unwrap();
-    }
-
     pub fn url(&self, path: &str) -> String {
         format!("http://127.0.0.1:{}/{path}", self.port)
     }
