@@ -128,8 +128,11 @@ impl RetryStats {
     pub(crate) fn record(&mut self, attempt: AttemptRecord) {
         self.earlier_applied |= self.last_to_end().is_some_and(|last| !last.unprocessed);
         self.last_status = attempt.status.or(self.last_status);
-        if self.history.len() == MAX_HISTORY {
-            self.history.remove(0);
+        match self.history.len() {
+            // Many calls may be waiting at once, and most need one retry.
+            0 => self.history.reserve_exact(2),
+            MAX_HISTORY => _ = self.history.remove(0),
+            _ => {}
         }
         self.last_to_end = self.history.partition_point(|other| other.number < attempt.number);
         self.history.insert(self.last_to_end, attempt);
