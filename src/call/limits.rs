@@ -24,6 +24,7 @@ pub(crate) enum Client {
     /// A tower service, which may be hyper's pooling client.
     Tower,
     /// A client whose pool is out of reach.
+    #[cfg(any(feature = "grpc", feature = "reqwest"))]
     Opaque,
     /// Not HTTP. Dropping it may do harm, so it has default timeouts only if they are retried.
     Operation { retry_timeouts: bool },

@@ -108,12 +108,13 @@ impl<F, B, R: Reply<Body = D>, D: http_body::Body> Ongoing<F, B, R, D> {
 
 /// An ongoing call, with the parts of its driver.
 pub(super) struct Driving<'a, T: Transport> {
-    pub(super) ongoing: &'a mut Ongoing<T::Future, T::Body, T::Reply, <T::Reply as Reply>::Body>,
+    pub(super) ongoing: &'a mut Ongoing<T::Future, T::Body, T::Reply, ReplyBody<T>>,
     pub(super) slot: Pin<&'a mut Option<T::Future>>,
     pub(super) transport: &'a mut T,
     pub(super) body: &'a mut Replayer<T::Body>,
 }
 
+type ReplyBody<T> = <<T as Transport>::Reply as Reply>::Body;
 type Output<T> = Result<<T as Transport>::Reply, RetryError>;
 /// How an attempt ended.
 type Ended<T> = Result<<T as Transport>::Reply, BoxError>;

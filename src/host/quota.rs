@@ -72,7 +72,7 @@ impl Allowance {
     pub(super) fn hear(&mut self, mut new: Self, (serial, count): (Option<u64>, u64), sent: Time) {
         let size = self.size.max(new.size);
         match (&mut self.refill, &mut new.refill) {
-            (Refill::Window { began, .. }, _) if sent < *began => return,
+            (Refill::Window { began, .. }, _) if sent < *began => {}
             (
                 Refill::Window { earliest, latest, length, .. },
                 Refill::Window {

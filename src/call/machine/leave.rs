@@ -34,7 +34,10 @@ impl Call {
         now: Time,
     ) -> Leave {
         let (config, deadline, mut backoff) = (transport.config(), self.deadline(), Duration::ZERO);
-        while now < deadline {
+        if now >= deadline {
+            return Leave::Denied(StopReason::Deadline);
+        }
+        loop {
             let (denial, cause) = match self.ask(config, backoff, Some(waker), now) {
                 (Answer::Go(_), _) => {
                     self.record.stop_waiting(now);
@@ -57,7 +60,6 @@ impl Call {
                 None => return Leave::Denied(StopReason::BudgetExhausted),
             }
         }
-        Leave::Denied(StopReason::Deadline)
     }
 
     pub(super) fn ask(
