@@ -120,6 +120,11 @@ async fn a_hedge_stays_with_its_key() {
     layer().layer(hedge.layer(hosts.service())).send(at("/x")).await.unwrap();
     assert_eq!(sent(&hosts), [A_THEN_B[0]; 2]);
 
+    let keyed = Endpoint::new("http://a.test").header("x-own", "secret-a");
+    let mixed = Endpoints::in_order([keyed, "http://b.test".into()]).unwrap();
+    steady().endpoints(mixed).layer(hedge.layer(hosts.service())).send(at("/x")).await.unwrap();
+    assert_eq!(sent(&hosts), ["http://a.test/x secret-a"; 2]);
+
     let keyed = Endpoint::new("http://b.test").header("x-own", "secret-b");
     let mixed = Endpoints::in_order(["http://a.test".into(), keyed]).unwrap();
     steady().endpoints(mixed).layer(hedge.layer(hosts.service())).send(at("/x")).await.unwrap();
