@@ -39,13 +39,15 @@ impl Body for BufferedBody {
     type Data = Bytes;
     type Error = BoxError;
 
+    #[inline]
     fn poll_frame(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let data = std::mem::take(&mut self.data);
+        if !self.data.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.data)))));
+        }
         Poll::Ready(match &mut self.rest {
-            _ if !data.is_empty() => Some(Ok(Frame::data(data))),
             Some(Rest::Live(body)) => ready!(Pin::new(body).poll_frame(cx)),
             Some(Rest::Failed(error)) => Some(Err(error
                 .take()
