@@ -163,7 +163,7 @@ fn print_worlds(first: u64) {
     let means =
         |of: fn(&random::Scores) -> Vec<f64>| cell(scores.iter().map(|(scores, _)| of(scores)));
     println!(
-        "\n600 worlds, {promised} with the promise to match plain retrying, {short} short of a promise"
+        "\n600 worlds, {promised} expected to match plain retrying, {short} short of that or of no retries"
     );
     println!(
         "Mean % success, ours / plain / bare: {}",
@@ -177,7 +177,7 @@ fn print_worlds(first: u64) {
             println!("- {scores:.2?} in {:.3?}", Drawn::new(*seed, 30_000.0));
         }
     };
-    worst("Furthest short of a promise", random::Scores::shortfall);
+    worst("Furthest short of what is expected", random::Scores::shortfall);
     worst("Furthest behind plain retrying", |scores| scores.plain.0 - scores.ours.0);
 }
 
