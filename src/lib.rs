@@ -36,6 +36,7 @@
 //! | Spare a dead host, or fail over | [`RetryLayer::circuit_breaker`], [`Endpoints`] | [hosts](guide::hosts) |
 //! | Retry streams and files | [`ReplayBody`], [`BodyFactory`] | [request bodies](guide::bodies) |
 //! | Retry a cut response, or cut the latency tail | [`BufferResponseLayer`], [`HedgeLayer`] | [what is retried](guide::retries) |
+//! | Retry an LLM's stream until its first token | [`BufferResponseLayer::until_first_event`] | [what is retried](guide::retries) |
 //! | Resume a download | [`ResumeLayer`] | [downloads](guide::downloads) |
 //! | Retry reqwest, tonic or any closure | [`RetryLayer`], [`Retrier`] | [clients](guide::clients), [migration](guide::migration) |
 //! | Configure, watch and test it | [`RetrySettings`] | [production](guide::production), [testing](guide::testing) |
