@@ -23,11 +23,13 @@ pub(super) struct Missing {
     /// The next part must repeat the tail. A body of unknown length may have been decoded below
     /// us, and then its offsets are not the server's. Another URL may hold another file.
     pub(super) needs_checking: bool,
+    may_be_decoded: bool,
 }
 
 impl Missing {
     pub(super) fn new(span: Span, resumable: bool) -> Self {
-        Self { span, tail: Vec::new(), needs_checking: resumable && span.end.is_none() }
+        let may_be_decoded = resumable && span.end.is_none();
+        Self { span, tail: Vec::new(), needs_checking: may_be_decoded, may_be_decoded }
     }
 
     pub(super) fn is_nothing(&self) -> bool {
@@ -46,7 +48,7 @@ impl Missing {
     }
 
     /// Compares the bytes from `at` on with those that the caller has had.
-    /// A match with a part that `has_length`, and so was not decoded, settles it for good.
+    /// A match with a part that `has_length` shows that nothing has been decoded.
     fn check_overlap(&mut self, at: u64, data: &[u8], has_length: bool) -> Result<(), BoxError> {
         let (from, tail) = (self.with_overlap().start, &self.tail);
         let skip = |bytes: u64, len: usize| bytes.min(len as u64) as usize;
@@ -58,8 +60,9 @@ impl Missing {
                  perhaps because they were decompressed, or are another file's",
             ));
         }
-        if has_length && theirs.len() >= ours.len() && !theirs.is_empty() {
-            self.needs_checking = false;
+        if theirs.len() >= ours.len() && !theirs.is_empty() {
+            self.may_be_decoded &= !has_length;
+            self.needs_checking = self.may_be_decoded;
         }
         Ok(())
     }
@@ -132,7 +135,7 @@ impl<R: Body<Error: Into<BoxError>>> Part<R> {
         if !self.is_first && missing.needs_checking {
             missing.check_overlap(at, &data, self.holds.end.is_some())?;
         }
-        data.advance((missing.span.start - at).min(len) as usize);
+        data.advance(missing.span.start.saturating_sub(at).min(len) as usize);
         data.truncate(missing.span.len().map_or(len, |wanted| wanted.min(len)) as usize);
         missing.advance(&data);
         Ok(data)
