@@ -10,7 +10,7 @@ use tower::Service;
 use super::{
     range::{Span, Version, declared_length, unsatisfied_length},
     rest::Again,
-    source::{SOURCE, Source},
+    source::{Digest, SOURCE, Source},
 };
 use crate::replay::Replayable;
 
@@ -59,15 +59,14 @@ impl ResumeFrom {
         parts.join(SEPARATOR).try_into().ok()
     }
 
-    /// The version of the bytes that are held, and the digest of their source if it was not the
-    /// URL that was asked for.
-    fn split(&self) -> Option<(Version, Option<u64>)> {
+    /// The version of the bytes that are held, and where they came from.
+    fn split(&self) -> Option<(Version, Digest)> {
         let bytes = self.validator.as_bytes();
         let Some(at) = bytes.windows(SEPARATOR.len()).rposition(|run| run == SEPARATOR) else {
-            return Some((Version::named(&self.validator)?, None));
+            return Some((Version::named(&self.validator)?, Digest::default()));
         };
-        let source = str::from_utf8(&bytes[at + SEPARATOR.len()..]).ok()?.parse().ok()?;
-        Some((Version::named(&bytes[..at].try_into().ok()?)?, Some(source)))
+        let source = Digest::parse(&bytes[at + SEPARATOR.len()..])?;
+        Some((Version::named(&bytes[..at].try_into().ok()?)?, source))
     }
 }
 
@@ -81,7 +80,7 @@ impl std::fmt::Debug for ResumeFrom {
 pub(super) struct Held {
     pub(super) offset: u64,
     pub(super) version: Version,
-    pub(super) source: Option<u64>,
+    pub(super) source: Digest,
 }
 
 impl Held {
@@ -112,7 +111,7 @@ impl Held {
             wanted.start -= 1;
             if self.version.ask(&wanted, &mut head.headers).is_ok() {
                 drop(response);
-                response = again.send(head, self.source).await?;
+                response = again.send(head, self.source.member).await?;
             }
         }
         let (headers, exact) = (response.headers(), response.body().size_hint().exact());

@@ -115,7 +115,7 @@ impl ResumeLayer {
             // Its answer cannot be had again.
             timeouts.patience = timeouts.patience.max(WRITE_SILENCE);
         }
-        let traced = trace(&mut request, held.as_ref().and_then(|held| held.source));
+        let traced = trace(&mut request, held.as_ref().and_then(|held| held.source.member));
         let response = service.call(request);
         async move {
             let (mut response, mut continued) = (traced(response.await?), None);
@@ -124,8 +124,8 @@ impl ResumeLayer {
             }
             let source = again.as_ref().map(|again| Source::of(&response, again.head.uri()));
             let (mut head, body) = response.into_parts();
-            if let Some(digest) = source.as_ref().and_then(Source::digest) {
-                _ = head.headers.try_insert(SOURCE, digest.into());
+            if let Some(digest) = source.as_ref().and_then(|source| source.digest().to_header()) {
+                _ = head.headers.try_insert(SOURCE, digest);
             }
             let requests = head.extensions.get().map_or(1, RetryStats::attempts);
             let rest = |version| {

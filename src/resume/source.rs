@@ -1,7 +1,7 @@
 //! Where a response really came from. A validator holds only within one URL (RFC 9110, section
 //! 8.8.1), and a redirect or a group may lead to another file each time.
 
-use http::{HeaderName, Request, Response, Uri};
+use http::{HeaderName, HeaderValue, Request, Response, Uri};
 use tower_http::follow_redirect::RequestUri;
 
 use crate::{call::neighbours::Mirror, host::stable_hash};
@@ -59,9 +59,30 @@ impl Source {
         ours.rsplit('/').next() == theirs.rsplit('/').next()
     }
 
-    /// A digest that can be stored, unless the URL that was asked for has answered by itself. With no
-    /// redirect it is the member's place.
-    pub(super) fn digest(&self) -> Option<u64> {
-        self.redirected_to.as_deref().map(stable_hash).or(self.member)
+    pub(super) fn digest(&self) -> Digest {
+        Digest { url: self.redirected_to.as_deref().map(stable_hash), member: self.member }
+    }
+}
+
+/// A source as it can be stored. The default is the URL that was asked for, answering by itself.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Digest {
+    url: Option<u64>,
+    pub(super) member: Option<u64>,
+}
+
+impl Digest {
+    pub(super) fn to_header(self) -> Option<HeaderValue> {
+        (self != Self::default()).then_some(())?;
+        let hashes =
+            [self.url, self.member].map(|hash| hash.map(|it| it.to_string()).unwrap_or_default());
+        hashes.join("-").try_into().ok()
+    }
+
+    pub(super) fn parse(text: &[u8]) -> Option<Self> {
+        let (url, member) = str::from_utf8(text).ok()?.split_once('-')?;
+        let hash =
+            |text: &str| if text.is_empty() { Some(None) } else { text.parse().ok().map(Some) };
+        Some(Self { url: hash(url)?, member: hash(member)? })
     }
 }
