@@ -47,6 +47,14 @@ struct Grouped {
     tried: Vec<Key>,
 }
 
+impl Grouped {
+    /// The place of the member that began a download. Its last retry may go to another.
+    fn stays_at(&self, call: &Asking<'_>) -> Option<u64> {
+        let wanted = call.request.extensions().get::<Mirror>()?.wanted;
+        wanted.filter(|_| self.tried.is_empty() || call.tries < call.limits.retries)
+    }
+}
+
 /// A call that wants to send its next attempt.
 pub(super) struct Asking<'a> {
     pub(super) config: &'a Config,
@@ -92,7 +100,7 @@ impl Route {
         self.next.as_mut().expect("an attempt is planned")
     }
 
-    /// The group and the next attempt's leg, unless a hook has taken the call out of its group.
+    /// The group and the next attempt's leg, unless a hook has taken that attempt out of the group.
     fn grouped(&self) -> Option<(&Grouped, &Leg)> {
         self.group
             .as_deref()
@@ -106,8 +114,9 @@ impl Route {
 
     /// Plans a copy of the attempt that is on the `silent` leg.
     pub(super) fn plan_copy(&mut self, config: &Config, silent: &Leg) {
+        let host = self.group.as_ref().map_or(silent.host, |group| group.endpoints.key);
         self.next.get_or_insert_with(|| {
-            let mut leg = Leg::new(config, silent.host, silent.path, Cause::Copy);
+            let mut leg = Leg::new(config, host, silent.path, Cause::Copy);
             (leg.moved_to, leg.name) = (silent.moved_to.clone(), silent.name.clone());
             leg
         });
@@ -127,7 +136,7 @@ impl Route {
 
     /// How soon another member can take the retry, if the call need not wait for the one that failed.
     pub(super) fn failover_in(&self, call: &Asking<'_>, now: Time) -> Option<Duration> {
-        let (group, leg) = self.grouped()?;
+        let (group, leg) = self.grouped().filter(|(group, _)| group.stays_at(call).is_none())?;
         if leg.cause != Cause::Retry(Failure::Limit) {
             return self.best_untried(now).map(|_| Duration::ZERO);
         }
@@ -286,7 +295,7 @@ impl Route {
         now: Time,
     ) -> bool {
         let Some((group, leg)) = self.grouped() else { return false };
-        let stay = call.request.extensions().get::<Mirror>().and_then(|mirror| mirror.wanted);
+        let stay = group.stays_at(call);
         if call.config.hooks.rate_limit_key.is_some() {
             // The user's hook must not run under the group's lock.
             limit.tenant();
@@ -407,7 +416,11 @@ impl Route {
         } else {
             leg.hand_in();
         }
-        leg.member = None;
+        match &self.group {
+            // A hook moves one attempt, and not the call.
+            Some(group) if leg.host != group.endpoints.key => leg.move_to_host(group.endpoints.key),
+            _ => leg.member = None,
+        }
         self.next = Some(leg);
         refusal
     }

@@ -190,3 +190,60 @@ async fn no_key_is_printed() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_goes_back_to_its_group_after_a_hook_has_moved_one_retry() {
+    let hosts = Hosts::new([('a', status(503)), ('x', status(503))]);
+    let layer = layer().prepare_retry(|mut head, failed| {
+        if failed.number() == 1 {
+            head.uri = http::Uri::from_static("http://x.test/");
+        }
+        async { Ok(head) }
+    });
+    layer.layer(hosts.service()).send(at("/x")).await.unwrap();
+    assert_eq!(sent(&hosts), [A_THEN_B[0], "http://x.test/", A_THEN_B[1]]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_mirror_that_ignores_the_range_and_gives_no_length_finishes_the_download() {
+    let whole = || status(200).header("etag", "\"1\"");
+    let part = status(206).header("etag", "\"1\"").header("content-range", "bytes 0-3/8");
+    for (first, range, expected) in
+        [(whole().header("content-length", "8"), "0-", "01234567"), (part, "0-3", "0123")]
+    {
+        let hosts = Hosts::new([('a', first.body([data("01"), CUT]))]);
+        let client = ResumeLayer::default().layer(layer().layer(hosts.service()));
+        let response = client
+            .oneshot(with_header(at("/x"), "range", &format!("bytes={range}")))
+            .await
+            .unwrap();
+        let chunked = whole().body([data("012"), data("345"), data("67")]);
+        hosts.steps.lock().unwrap().extend([('a', refused()), ('b', chunked)]);
+        assert_eq!(text(response.into_body()).await, expected);
+        assert_eq!(hosts.asked().matches('b').count(), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_restart_the_rest_is_asked_of_the_same_mirror_unless_that_stays_down() {
+    let whole = || status(200).header("etag", "\"1\"").header("content-length", "4");
+    let rest = status(206).header("etag", "\"1\"").header("content-range", "bytes 2-3/4");
+    let run = async |steps: [Step; 2], request| {
+        let hosts = Hosts::new(['a', 'b'].into_iter().zip(steps));
+        let client =
+            ServiceBuilder::new()
+                .layer(ResumeLayer::default())
+                .layer(steady().endpoints(
+                    Endpoints::in_order(["https://a.test/f", "https://b.test/f"]).unwrap(),
+                ))
+                .layer(tower_http::follow_redirect::FollowRedirectLayer::new());
+        (client.service(hosts.service()).oneshot(request).await.unwrap(), hosts.asked())
+    };
+    let (start, _) = run([refused(), whole()], at("https://a.test/f")).await;
+    let held = ResumeFrom::new(2, ResumeFrom::validator(start.headers()).unwrap());
+    for (second, expected) in [(rest.body([data("23")]), (206, "b")), (refused(), (200, "bbba"))] {
+        let (response, asked) =
+            run([whole(), second], with(at("https://a.test/f"), held.clone())).await;
+        assert_eq!((response.status().as_u16(), &*asked), expected);
+    }
+}
