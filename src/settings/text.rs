@@ -9,16 +9,31 @@ use jiff::fmt::friendly::{SpanParser, SpanPrinter};
 use serde::{
     Deserialize, Deserializer, Serialize, Serializer,
     de::{Error, MapAccess, Visitor},
-    ser::SerializeMap,
 };
 
 use super::{Jitter, RetryAfter, RetrySettings, UnsafeMethods};
 
 /// A value as a file holds it.
+#[derive(Deserialize, Serialize)]
+#[serde(untagged, expecting = "expected a string, a number or a boolean")]
 enum Scalar {
     Flag(bool),
     Number(i64),
+    Large(u64),
+    Fraction(f64),
     Text(String),
+}
+
+impl Scalar {
+    fn into_text(self) -> String {
+        match self {
+            Self::Flag(flag) => flag.to_string(),
+            Self::Number(number) => number.to_string(),
+            Self::Large(number) => number.to_string(),
+            Self::Fraction(number) => number.to_string(),
+            Self::Text(text) => text.trim().to_ascii_lowercase(),
+        }
+    }
 }
 
 /// How one kind of setting is spelled.
@@ -144,12 +159,11 @@ fn read<'de, T, M: MapAccess<'de>>(
         return Err(Error::duplicate_field(key));
     }
     let invalid = || Error::custom(format_args!("`{key}` must be {}", spelling.expected));
-    let Text(text) =
+    let value: Option<Scalar> =
         map.next_value().map_err(|error| Error::custom(format_args!("`{key}`: {error}")))?;
-    let parse =
-        |text: String| (spelling.read)(&text.trim().to_ascii_lowercase()).ok_or_else(invalid);
     // Docker passes a variable that is not set as a blank one.
-    *field = text.filter(|text| !text.trim().is_empty()).map(parse).transpose()?;
+    let text = value.map(Scalar::into_text).filter(|text| !text.is_empty());
+    *field = text.map(|text| (spelling.read)(&text).ok_or_else(invalid)).transpose()?;
     Ok(())
 }
 
@@ -179,56 +193,6 @@ impl<'de> Deserialize<'de> for RetrySettings {
 
 impl Serialize for RetrySettings {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let given = given(self);
-        let mut map = serializer.serialize_map(Some(given.len()))?;
-        for (key, value) in given {
-            match value {
-                Scalar::Flag(flag) => map.serialize_entry(key, &flag),
-                Scalar::Number(number) => map.serialize_entry(key, &number),
-                Scalar::Text(text) => map.serialize_entry(key, &text),
-            }?;
-        }
-        map.end()
-    }
-}
-
-/// Any scalar as its text. A null is a setting that is not given.
-struct Text(Option<String>);
-
-impl<'de> Deserialize<'de> for Text {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Self(None))
-    }
-}
-
-macro_rules! visit_as_text {
-    ($($method:ident($kind:ty)),*) => {
-        $(fn $method<E>(self, value: $kind) -> Result<Self, E> {
-            Ok(Self(Some(value.to_string())))
-        })*
-    };
-}
-
-impl Visitor<'_> for Text {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a string, a number or a boolean")
-    }
-
-    visit_as_text!(
-        visit_bool(bool),
-        visit_i64(i64),
-        visit_u64(u64),
-        visit_f64(f64),
-        visit_str(&str)
-    );
-
-    fn visit_unit<E>(self) -> Result<Self, E> {
-        Ok(self)
-    }
-
-    fn visit_none<E>(self) -> Result<Self, E> {
-        Ok(self)
+        serializer.collect_map(given(self))
     }
 }
