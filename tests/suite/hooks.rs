@@ -181,6 +181,19 @@ async fn logs_use_opentelemetry_names_and_nothing_printed_holds_a_secret() {
     tokio::time::timeout(ms(1), mock([hang()]).via(steady(), get())).await.unwrap_err();
     assert_eq!(lines.0.len(), 0, "a cancelled call logs nothing");
 
+    let member = |url| Endpoint::new(url).header("api-key", "secret");
+    let group = Endpoints::in_order(["http://a.test/secret", "http://b.test/secret"].map(member));
+    let (layer, server) = (steady().endpoints(group.unwrap()), mock([status(503)]));
+    for _ in 0..5 {
+        server.via(layer.clone(), Request::new(Body::empty())).await.unwrap_err();
+    }
+    let logged = lines.0.take().concat();
+    assert!(
+        logged.contains("retrying at http://b.test") && logged.contains("put aside"),
+        "{logged}"
+    );
+    assert!(!logged.contains("secret"), "{logged}");
+
     // An outage logs the retries that are sent, and each change of state once.
     let (dead, layer) = (mock([status(503)]), steady());
     let ipv6 = || crate::support::request(Method::GET, "https://[::1]/", Body::empty());
