@@ -27,6 +27,8 @@ async fn serve(
     let (url, log) = (format!("http://{}", listener.local_addr().unwrap()), seen.clone());
     let app = Router::new().fallback(move |request: Request| async move {
         let (head, body) = request.into_parts();
+        let is_github = ["/search", "/items"].iter().any(|path| head.uri.path().starts_with(path));
+        assert!(!is_github || head.headers.contains_key("user-agent"));
         let body = axum::body::to_bytes(body, 1 << 20).await.unwrap();
         let (line, mut log) =
             (format!("{} {}", head.uri, String::from_utf8_lossy(&body)), log.lock().unwrap());
@@ -135,7 +137,12 @@ async fn octocrab_waits_out_both_of_githubs_limits_while_other_calls_go_on() {
     .await;
     own_url.lock().unwrap().clone_from(&url);
     let http = Client::builder(TokioExecutor::new()).build_http();
-    let github = recipes::github::client(http, url.parse().unwrap(), octocrab::AuthState::None);
+    let github = recipes::github::client(
+        http,
+        url.parse().unwrap(),
+        "test".parse().unwrap(),
+        octocrab::AuthState::None,
+    );
     let search = github.get::<Vec<u8>, _, ()>("/search/code", None);
     let others = async {
         sleep(Duration::from_millis(200)).await;
