@@ -28,20 +28,17 @@ pub(crate) struct Details {
 }
 
 impl RetryError {
+    pub(crate) fn new(stats: RetryStats, source: Option<BoxError>) -> Self {
+        let (response, truncated, retry_after, timed_out) = Default::default();
+        Self(Box::new(Details { stats, source, response, truncated, retry_after, timed_out }))
+    }
+
     /// An error that came before there was a call.
     #[cold]
     pub(crate) fn before_call(reason: StopReason, source: BoxError) -> Self {
-        let mut stats = RetryStats::new();
+        let mut stats = RetryStats::EMPTY;
         stats.reason = reason;
-        let source = Some(source);
-        Self(Box::new(Details {
-            stats,
-            source,
-            response: None,
-            truncated: false,
-            retry_after: None,
-            timed_out: false,
-        }))
+        Self::new(stats, Some(source))
     }
 
     /// Finds the `RetryError` in another error: a `reqwest_middleware::Error`, a `tonic::Status`,

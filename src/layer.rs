@@ -11,7 +11,7 @@ use http::request::Parts;
 use tower::BoxError;
 
 use crate::{
-    call::{Config, Events, Setup},
+    call::Setup,
     host::{Budget, Endpoints, HostState},
     policy::{Attempt, DefaultPolicy, Policy},
     replay::RequestHead,
@@ -47,14 +47,14 @@ impl Default for RetryLayer {
 impl<P: Policy> RetryLayer<P> {
     /// A layer with your own [`Policy`], and the default settings.
     pub fn new(policy: P) -> Self {
-        Self { setup: Setup { config: Config::default(), policy: Arc::new(policy) } }
+        Self { setup: Setup::new(policy) }
     }
 }
 
 impl<P> RetryLayer<P> {
     /// How many times a call may be retried. The default of 3 means up to 4 requests.
     pub fn retries(mut self, retries: u32) -> Self {
-        self.setup.config.settings.retries = retries;
+        self.setup.config_mut().settings.retries = retries;
         self
     }
 
@@ -65,7 +65,8 @@ impl<P> RetryLayer<P> {
     /// here, `None` included, there are no copies. A write that times out is retried, and may still
     /// land after your next one. See the [guide](crate::guide::timeouts).
     pub fn attempt_timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
-        self.setup.config.settings.attempt_timeout = Some(timeout.into().unwrap_or(Duration::MAX));
+        self.setup.config_mut().settings.attempt_timeout =
+            Some(timeout.into().unwrap_or(Duration::MAX));
         self
     }
 
@@ -75,59 +76,59 @@ impl<P> RetryLayer<P> {
     /// By default a call ends after a silence of 2 minutes, or 10 for a write.
     /// To lift that too, also lift the attempt timeout.
     pub fn deadline(mut self, deadline: impl Into<Option<Duration>>) -> Self {
-        self.setup.config.settings.deadline = Some(deadline.into().unwrap_or(Duration::MAX));
+        self.setup.config_mut().settings.deadline = Some(deadline.into().unwrap_or(Duration::MAX));
         self
     }
 
     /// The backoff before the first retry, which then doubles each time. The default is 300 ms.
     pub fn base_delay(mut self, delay: Duration) -> Self {
-        self.setup.config.settings.base_delay = delay;
+        self.setup.config_mut().settings.base_delay = delay;
         self
     }
 
     /// The longest backoff. The default is 20 s.
     pub fn max_delay(mut self, delay: Duration) -> Self {
-        self.setup.config.settings.max_delay = delay;
+        self.setup.config_mut().settings.max_delay = delay;
         self
     }
 
     /// How the backoff is randomised. The default is [`Jitter::Full`].
     pub fn jitter(mut self, jitter: Jitter) -> Self {
-        self.setup.config.settings.jitter = jitter;
+        self.setup.config_mut().settings.jitter = jitter;
         self
     }
 
     /// Makes the random waits repeatable, for tests. Each call still gets different ones.
     pub fn jitter_seed(mut self, seed: u64) -> Self {
         // Calls count up from here, so spread the seeds to keep their sequences apart.
-        self.setup.config.live.next_seed = Some(Arc::new(AtomicU64::new(seed.rotate_left(32))));
+        self.setup.config_mut().next_seed = Some(Arc::new(AtomicU64::new(seed.rotate_left(32))));
         self
     }
 
     /// What to do with a delay that the server asks for. The default is [`RetryAfter::Capped`],
     /// or [`RetryAfter::Strict`] with the [`throttle`](Self::throttle).
     pub fn retry_after(mut self, mode: RetryAfter) -> Self {
-        self.setup.config.settings.retry_after = Some(mode);
+        self.setup.config_mut().settings.retry_after = Some(mode);
         self
     }
 
     /// Replaces [`SystemTime::now`], from which a date in `Retry-After` counts when the response
     /// has no `Date`. All other time is tokio's, and follows its paused clock.
     pub fn wall_clock(mut self, now: impl Fn() -> SystemTime + Send + Sync + 'static) -> Self {
-        self.setup.config.hooks.wall_clock = Some(Arc::new(now));
+        self.setup.config_mut().hooks.wall_clock = Some(Arc::new(now));
         self
     }
 
     /// When a POST or PATCH may be retried. The default is [`UnsafeMethods::Never`].
     pub fn unsafe_methods(mut self, mode: UnsafeMethods) -> Self {
-        self.setup.config.settings.unsafe_methods = mode;
+        self.setup.config_mut().settings.unsafe_methods = mode;
         self
     }
 
     /// Sets [`UnsafeMethods::WithIdempotencyKey`], and gives each POST or PATCH that has no
     /// `Idempotency-Key` a random one, the same for all of its attempts.
     pub fn generate_idempotency_keys(mut self) -> Self {
-        self.setup.config.settings.generate_idempotency_keys = true;
+        self.setup.config_mut().settings.generate_idempotency_keys = true;
         self.unsafe_methods(UnsafeMethods::WithIdempotencyKey)
     }
 
@@ -136,20 +137,20 @@ impl<P> RetryLayer<P> {
     /// A longer upload goes on, but is not retried; give it a [`BodyFactory`](crate::BodyFactory).
     /// A body that is already in memory is retried at any size.
     pub fn replay_limit(mut self, bytes: usize) -> Self {
-        self.setup.config.settings.replay_limit = bytes;
+        self.setup.config_mut().settings.replay_limit = bytes;
         self
     }
 
     /// Replaces the layer's own [`Budget`], to tune it or to share it with other layers.
     pub fn budget(mut self, budget: Budget) -> Self {
-        self.setup.config.live.budget = budget;
-        self.setup.config.settings.no_budget = false;
+        self.setup.config_mut().budget = budget;
+        self.setup.config_mut().settings.no_budget = false;
         self
     }
 
     /// Turns the budget off. A host that is down then gets `retries + 1` times its usual load.
     pub fn no_budget(mut self) -> Self {
-        self.setup.config.settings.no_budget = true;
+        self.setup.config_mut().settings.no_budget = true;
         self
     }
 
@@ -159,7 +160,7 @@ impl<P> RetryLayer<P> {
     ///
     /// See the [guide](crate::guide::hosts).
     pub fn throttle(mut self) -> Self {
-        self.setup.config.settings.throttle = true;
+        self.setup.config_mut().settings.throttle = true;
         self
     }
 
@@ -179,7 +180,7 @@ impl<P> RetryLayer<P> {
         mut self,
         key: impl Fn(&RequestHead) -> K + Send + Sync + 'static,
     ) -> Self {
-        self.setup.config.hooks.rate_limit_key =
+        self.setup.config_mut().hooks.rate_limit_key =
             Some(Arc::new(move |request, mut hasher| key(request).hash(&mut hasher)));
         self
     }
@@ -187,31 +188,28 @@ impl<P> RetryLayer<P> {
     /// Spares a host that is down. First attempts wait for it for the budget's
     /// [`patience`](Budget::patience), and after that fail at once until a trial finds it back.
     pub fn circuit_breaker(mut self) -> Self {
-        self.setup.config.settings.circuit_breaker = true;
+        self.setup.config_mut().settings.circuit_breaker = true;
         self
     }
 
     /// Spreads attempts over a group of replicas, and fails over between them.
     pub fn endpoints(mut self, endpoints: Endpoints) -> Self {
-        self.setup.config.live.endpoints = Some(endpoints);
+        self.setup.config_mut().endpoints = Some(endpoints);
         self
     }
 
     /// The hosts that are in trouble now. See [`Budget::hosts`].
     pub fn hosts(&self) -> Vec<HostState> {
-        self.setup.config.live.budget.hosts()
+        self.setup.config.budget.hosts()
     }
 
     /// Applies the settings that are given, and leaves the others as they are.
     pub fn settings(mut self, settings: RetrySettings) -> Self {
-        let config = &mut self.setup.config;
+        let config = self.setup.config_mut();
         settings.apply_to(&mut config.settings);
-        let budget = &mut config.live.budget;
+        let budget = &mut config.budget;
         budget.passes = settings.passes.unwrap_or(budget.passes);
         budget.patience = settings.patience.unwrap_or(budget.patience);
-        if let Some(on) = settings.record_metrics {
-            self.events().metrics = on && cfg!(feature = "metrics");
-        }
         settings.jitter_seed.into_iter().fold(self, Self::jitter_seed)
     }
 
@@ -220,13 +218,13 @@ impl<P> RetryLayer<P> {
     /// Each response is held until the next attempt is due. If that attempt gets no response, the
     /// call still ends in an error.
     pub fn return_last_response(mut self) -> Self {
-        self.setup.config.settings.return_last_response = true;
+        self.setup.config_mut().settings.return_last_response = true;
         self
     }
 
     /// Attaches [`RetryStats`] to first-try responses too.
     pub fn record_stats(mut self) -> Self {
-        self.setup.config.settings.record_stats = true;
+        self.setup.config_mut().settings.record_stats = true;
         self
     }
 
@@ -234,7 +232,7 @@ impl<P> RetryLayer<P> {
     /// [guide](crate::guide::production) lists the metrics.
     #[cfg(feature = "metrics")]
     pub fn record_metrics(mut self) -> Self {
-        self.events().metrics = true;
+        self.setup.config_mut().settings.record_metrics = true;
         self
     }
 
@@ -250,7 +248,7 @@ impl<P> RetryLayer<P> {
         mut self,
         transient: impl Fn(&Attempt<'_>) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.setup.config.hooks.retry_if = Some(Arc::new(transient));
+        self.setup.config_mut().hooks.retry_if = Some(Arc::new(transient));
         self
     }
 
@@ -279,7 +277,7 @@ impl<P> RetryLayer<P> {
     where
         F: Future<Output = Result<Parts, BoxError>> + Send + 'static,
     {
-        self.setup.config.hooks.prepare_retry =
+        self.setup.config_mut().hooks.prepare_retry =
             Some(Arc::new(move |head, previous| Box::pin(hook(head, previous))));
         self
     }
@@ -287,7 +285,7 @@ impl<P> RetryLayer<P> {
     /// Runs before each attempt, with the head being sent and the attempt's number, from 1.
     /// This is the hook that counts real sends.
     pub fn on_request(mut self, hook: impl Fn(&RequestHead, u32) + Send + Sync + 'static) -> Self {
-        self.events().on_request = Some(Arc::new(hook));
+        self.setup.config_mut().hooks.on_request = Some(Arc::new(hook));
         self
     }
 
@@ -296,7 +294,7 @@ impl<P> RetryLayer<P> {
         mut self,
         hook: impl Fn(&Attempt<'_>, Duration) + Send + Sync + 'static,
     ) -> Self {
-        self.events().on_attempt = Some(Arc::new(hook));
+        self.setup.config_mut().hooks.on_attempt = Some(Arc::new(hook));
         self
     }
 
@@ -306,7 +304,7 @@ impl<P> RetryLayer<P> {
         mut self,
         hook: impl Fn(&Attempt<'_>, Duration) + Send + Sync + 'static,
     ) -> Self {
-        self.events().on_retry = Some(Arc::new(hook));
+        self.setup.config_mut().hooks.on_retry = Some(Arc::new(hook));
         self
     }
 
@@ -316,7 +314,7 @@ impl<P> RetryLayer<P> {
         mut self,
         hook: impl Fn(&Attempt<'_>, &RetryStats) + Send + Sync + 'static,
     ) -> Self {
-        self.events().on_give_up = Some(Arc::new(hook));
+        self.setup.config_mut().hooks.on_give_up = Some(Arc::new(hook));
         self
     }
 
@@ -326,12 +324,8 @@ impl<P> RetryLayer<P> {
         mut self,
         hook: impl Fn(&RequestHead, &RetryStats) + Send + Sync + 'static,
     ) -> Self {
-        self.events().on_end = Some(Arc::new(hook));
+        self.setup.config_mut().hooks.on_end = Some(Arc::new(hook));
         self
-    }
-
-    fn events(&mut self) -> &mut Events {
-        Arc::make_mut(&mut self.setup.config.events)
     }
 }
 
@@ -345,8 +339,8 @@ impl<P> fmt::Debug for RetryLayer<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RetryLayer")
             .field("settings", &self.setup.config.settings)
-            .field("budget", &self.setup.config.live.budget)
-            .field("endpoints", &self.setup.config.live.endpoints)
+            .field("budget", &self.setup.config.budget)
+            .field("endpoints", &self.setup.config.endpoints)
             .finish_non_exhaustive()
     }
 }

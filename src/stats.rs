@@ -44,25 +44,34 @@ pub enum StopReason {
     Cancelled,
 }
 
+impl StopReason {
+    /// Its label in the metrics, and its text.
+    pub(crate) fn words(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Success => ("success", "the call succeeded"),
+            Self::Permanent => ("permanent", "a retry would not help"),
+            Self::RetriesExhausted => ("retries_exhausted", "no retries are left"),
+            Self::Deadline => ("deadline", "no time is left"),
+            Self::BudgetExhausted => ("budget_exhausted", "the host's retry budget is spent"),
+            Self::CircuitOpen => ("circuit_open", "the host is down, and its circuit is open"),
+            Self::RateLimited => ("rate_limited", "the host's rate limit leaves no room"),
+            Self::Cancelled => ("cancelled", "the call was cancelled"),
+            Self::UnsafeToRepeat => ("unsafe_to_repeat", "the request is not safe to repeat"),
+            Self::BodyTooLarge => ("body_too_large", "the request body is over the replay limit"),
+            Self::BodyNotReplayable => {
+                ("body_not_replayable", "the request body cannot be replayed")
+            }
+            Self::BodyFailed => ("body_failed", "the request body failed"),
+            Self::PrepareFailed => ("prepare_failed", "prepare_retry failed"),
+            Self::NotReady => ("not_ready", "the inner service failed to become ready"),
+            Self::Policy => ("policy", "the policy stopped the call"),
+        }
+    }
+}
+
 impl fmt::Display for StopReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Success => "the call succeeded",
-            Self::Permanent => "a retry would not help",
-            Self::RetriesExhausted => "no retries are left",
-            Self::Deadline => "no time is left",
-            Self::BudgetExhausted => "the host's retry budget is spent",
-            Self::CircuitOpen => "the host is down, and its circuit is open",
-            Self::RateLimited => "the host's rate limit leaves no room",
-            Self::Cancelled => "the call was cancelled",
-            Self::UnsafeToRepeat => "the request is not safe to repeat",
-            Self::BodyTooLarge => "the request body is over the replay limit",
-            Self::BodyNotReplayable => "the request body cannot be replayed",
-            Self::BodyFailed => "the request body failed",
-            Self::PrepareFailed => "prepare_retry failed",
-            Self::NotReady => "the inner service failed to become ready",
-            Self::Policy => "the policy stopped the call",
-        })
+        f.write_str(self.words().1)
     }
 }
 
@@ -111,19 +120,17 @@ pub struct RetryStats {
 }
 
 impl RetryStats {
-    pub(crate) fn new() -> Self {
-        Self {
-            attempts: 0,
-            elapsed: Duration::ZERO,
-            waits: [Duration::ZERO; 4],
-            reason: StopReason::Success,
-            last_status: None,
-            earlier_applied: false,
-            abandoned: false,
-            history: Vec::new(),
-            last_to_end: 0,
-        }
-    }
+    pub(crate) const EMPTY: Self = Self {
+        attempts: 0,
+        elapsed: Duration::ZERO,
+        waits: [Duration::ZERO; 4],
+        reason: StopReason::Success,
+        last_status: None,
+        earlier_applied: false,
+        abandoned: false,
+        history: Vec::new(),
+        last_to_end: 0,
+    };
 
     pub(crate) fn record(&mut self, attempt: AttemptRecord) {
         self.earlier_applied |= self.last_to_end().is_some_and(|last| !last.unprocessed);

@@ -1,11 +1,8 @@
-//! Everything that a layer gives its calls: plain settings, the user's hooks and live state.
+//! Everything that a layer gives its calls: plain settings, the user's hooks and shared state.
 
 use std::{
     hash::Hasher,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, OnceLock, atomic::AtomicU64},
     time::Duration,
 };
 
@@ -14,7 +11,7 @@ use http::request::Parts;
 use super::connection::Connections;
 use crate::{
     error::BoxFuture,
-    host::{Budget, Endpoints, Key},
+    host::{Budget, Endpoints, Gates, Key},
     policy::{Attempt, WallClock},
     replay::RequestHead,
     settings::Settings,
@@ -30,95 +27,68 @@ type OnAttempt = dyn Fn(&Attempt<'_>, Duration) + Send + Sync;
 type OnGiveUp = dyn Fn(&Attempt<'_>, &RetryStats) + Send + Sync;
 type OnEnd = dyn Fn(&RequestHead, &RetryStats) + Send + Sync;
 
-/// Aligned to keep an `Arc`'s counter, which every call writes, off the settings' cache lines.
+/// Aligned to keep an `Arc`'s counter, which calls write, off the cache lines that they read.
 #[repr(align(128))]
 pub(crate) struct Setup<P> {
-    pub(crate) config: Config,
+    pub(crate) config: Arc<Config>,
     pub(crate) policy: Arc<P>,
 }
 
+/// All of a setup that does not depend on the policy's type. It is aligned for the same reason.
 #[derive(Clone, Default)]
+#[repr(align(128))]
 pub(crate) struct Config {
     pub(crate) settings: Settings,
     pub(crate) hooks: Hooks,
-    pub(crate) events: Arc<Events>,
-    pub(crate) live: Live,
+    pub(crate) budget: Budget,
+    pub(crate) endpoints: Option<Endpoints>,
+    pub(crate) next_seed: Option<Arc<AtomicU64>>,
+    /// The key of requests that name no host.
+    pub(super) unnamed_host: Key,
+    pub(super) connections: Connections,
+    /// The metrics are described at their first use, since the recorder may come after the layer.
+    pub(super) described: OnceLock<()>,
 }
 
-/// The hooks that have a say in a call. Those that only watch are in [`Events`].
 #[derive(Clone, Default)]
 pub(crate) struct Hooks {
     pub(crate) retry_if: Option<Arc<Predicate>>,
     pub(crate) prepare_retry: Option<Arc<Prepare>>,
     pub(crate) rate_limit_key: Option<Arc<Identify>>,
     pub(crate) wall_clock: Option<Arc<WallClock>>,
-}
-
-/// Who watches a layer's calls.
-#[derive(Clone, Default)]
-pub(crate) struct Events {
     pub(crate) on_request: Option<Arc<OnRequest>>,
     pub(crate) on_attempt: Option<Arc<OnAttempt>>,
     pub(crate) on_retry: Option<Arc<OnAttempt>>,
     pub(crate) on_give_up: Option<Arc<OnGiveUp>>,
     pub(crate) on_end: Option<Arc<OnEnd>>,
-    pub(crate) metrics: bool,
-    #[cfg(feature = "metrics")]
-    pub(super) described: std::sync::OnceLock<()>,
 }
 
-impl Events {
+impl Config {
     #[inline]
-    pub(super) fn watch_the_end(&self) -> bool {
-        self.metrics || self.on_end.is_some()
+    pub(super) fn gates(&self) -> &Gates {
+        &self.budget.gates
     }
 
-    #[inline]
-    pub(super) fn watch_every_call(&self) -> bool {
-        self.watch_the_end() || self.on_attempt.is_some() || self.on_request.is_some()
-    }
-}
-
-/// What clones of a layer share, and calls change.
-#[derive(Clone)]
-pub(crate) struct Live {
-    pub(crate) budget: Budget,
-    pub(crate) endpoints: Option<Endpoints>,
-    /// The key of requests that name no host.
-    pub(crate) unnamed_host: Key,
-    pub(crate) next_seed: Option<Arc<AtomicU64>>,
-    pub(super) connections: Connections,
-}
-
-impl Default for Live {
-    fn default() -> Self {
-        Self {
-            budget: Budget::default(),
-            endpoints: None,
-            unnamed_host: Key::unique(),
-            next_seed: None,
-            connections: Connections::default(),
-        }
-    }
-}
-
-impl Live {
-    pub(super) fn seed(&self) -> u64 {
-        self.next_seed.as_ref().map_or_else(rand::random, |seed| seed.fetch_add(1, Relaxed))
-    }
-
+    /// Whether anything may be known of the request's host.
     #[inline]
     pub(super) fn may_know(&self, request: &RequestHead, now: Time) -> bool {
-        self.budget.gates.may_know(|| Key::of_request(request, self.unnamed_host), now)
+        self.gates().may_know(|| Key::of_request(request, self.unnamed_host), now)
     }
 }
 
 impl<P> Setup<P> {
+    pub(crate) fn new(policy: P) -> Self {
+        Self { config: Arc::default(), policy: Arc::new(policy) }
+    }
+
+    pub(crate) fn config_mut(&mut self) -> &mut Config {
+        Arc::make_mut(&mut self.config)
+    }
+
     /// A copy for one wrapped service, which is a host of its own to requests that name none.
     pub(crate) fn for_service(&self) -> Self {
-        let mut setup = self.clone();
-        setup.config.live.unnamed_host = Key::unique();
-        setup
+        let config = Config { unnamed_host: Key::unique(), ..Config::clone(&self.config) };
+        Self { config: Arc::new(config), policy: self.policy.clone() }
     }
 }
 

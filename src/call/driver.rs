@@ -13,9 +13,9 @@ use tower::BoxError;
 use super::{
     limits::Limits,
     machine::Call,
-    neighbours::response_frames,
+    neighbours::{Resumed, response_frames},
     ongoing::{Driving, Ongoing},
-    opening::Opening,
+    opening::{Opening, classify},
     transport::{Reply, Transport, outcome},
 };
 use crate::{
@@ -55,7 +55,7 @@ impl<T: Transport> Driver<T, T::Future, T::Body, T::Reply, <T::Reply as Reply>::
         mut request: Request<T::Body>,
         ready: impl FnOnce(&mut T) -> Poll<Result<(), BoxError>>,
     ) -> Self {
-        let resumed = request.extensions_mut().remove();
+        let resumed = request.extensions_mut().remove::<Resumed>();
         let head = RequestHead::of(&request);
         let replay = (limits.may_retry() || resumed.is_some())
             .then(|| transport.policy().clone_body(&head, request.body()));
@@ -66,15 +66,17 @@ impl<T: Transport> Driver<T, T::Future, T::Body, T::Reply, <T::Reply as Reply>::
         }
         let resumed = resumed.filter(|_| body.check().is_ok());
         limits.retries = if resumed.is_some() { 1 } else { limits.retries };
-        let (opening, ready) = (Opening::new(head, limits), ready(&mut transport));
+        let (opening, ready) =
+            (Opening { head, limits, started: Time::LONG_AGO }, ready(&mut transport));
 
         let is_plain = resumed.is_none() && opening.is_plain(transport.config());
         let (slot, stage) = if is_plain && matches!(ready, Poll::Ready(Ok(()))) {
             (Some(transport.send(request)), Stage::FirstTry(opening))
         } else {
-            let call = Call::new(transport.config(), opening, resumed);
-            let (slot, ongoing) = Ongoing::open(&mut transport, call, request, ready);
-            (slot, Stage::Ongoing(ongoing))
+            let (earlier, cause) = resumed.map(|it| (it.earlier, it.cause)).unzip();
+            let call = Call::new(transport.config(), opening, earlier.unwrap_or(0));
+            let mut ongoing = Ongoing::new(call, cause);
+            (ongoing.open(&mut transport, request, ready), Stage::Ongoing(ongoing))
         };
         Self { slot, timer: Timer::default(), transport, body, stage }
     }
@@ -97,12 +99,16 @@ impl<T: Transport> Future for Driver<T, T::Future, T::Body, T::Reply, <T::Reply 
             match this.slot.as_mut().as_pin_mut().expect("polled after completion").poll(cx) {
                 Poll::Ready(output) => {
                     let result = this.transport.receive(output);
-                    this.slot.set(None);
-                    let verdict = opening.classify(this.transport, outcome(&result), this.body);
+                    let (config, outcome) = (this.transport.config(), outcome(&result));
+                    let mut attempt = opening.attempt(config, outcome);
+                    attempt.body_unread =
+                        outcome.is_clients_error() && this.body.upload.seal_if_unread();
+                    let verdict = classify(config, this.transport.policy(), &attempt);
                     if matches!(verdict, Verdict::Success | Verdict::Permanent)
-                        && opening.ends_plainly(this.transport.config(), outcome(&result))
+                        && opening.ends_plainly(config, outcome)
                         && let Ok(reply) = result
                     {
+                        this.slot.set(None);
                         this.body.upload.deliver(Reader::FIRST);
                         return Poll::Ready(Ok(reply));
                     }
@@ -130,7 +136,7 @@ impl<F, B, R: Reply<Body = D>, D: http_body::Body> Stage<F, B, R, D> {
         if let Self::FirstTry(_) = self
             && let Self::FirstTry(opening) = std::mem::replace(self, Self::Over)
         {
-            *self = Self::Ongoing(Ongoing::new(Call::in_flight(transport.config(), opening)));
+            *self = Self::Ongoing(Ongoing::new(Call::in_flight(transport.config(), opening), None));
         }
         let Self::Ongoing(ongoing) = self else { panic!("polled after completion") };
         ongoing

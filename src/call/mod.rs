@@ -2,28 +2,26 @@
 //!
 //! `machine` makes every decision, and is the place to start. `driver` and `ongoing` only poll.
 
+mod changes;
 mod config;
 mod connection;
-mod drain;
 mod driver;
-pub(crate) mod events;
-#[cfg(feature = "metrics")]
-mod labels;
 mod last;
 mod leg;
 mod limits;
+pub(crate) mod logs;
 mod machine;
+mod meters;
 pub(crate) mod neighbours;
 mod ongoing;
 mod opening;
 mod record;
-mod route;
 mod stopwatch;
 mod transport;
 
 pub use self::neighbours::ResendCount;
 pub(crate) use self::{
-    config::{Config, Events, Predicate, Setup},
+    config::{Config, Predicate, Setup},
     driver::Driver,
     limits::{Client, Limits, WRITE_SILENCE},
     transport::{Inspect, Reply, ServiceTransport, Transport, outcome, take_ready},

@@ -7,10 +7,10 @@ use std::{
 
 use http::Uri;
 
-use super::events::{self, Gauged};
+use super::{changes::tell_member, config::Config, meters};
 use crate::{
     error::SharedError,
-    host::{Choice, Endpoints, Gates, Key, Lease, Member, Report, lock},
+    host::{Choice, Endpoints, Key, Lease, Member, Report, lock, name_of},
     policy::Failure,
     time::Time,
 };
@@ -52,40 +52,40 @@ impl Mirror {
 
 /// A request extension, in an `Arc`, that tells a `HedgeLayer` below about the call.
 pub(crate) struct HedgeLink {
-    /// The group, the origin that the first copy goes to, and its member if a hedge may leave that.
-    pub(super) group: Option<(Endpoints, Key, Option<Key>)>,
-    pub(super) gates: Arc<Gates>,
-    pub(super) gauged: Gauged,
+    config: Arc<Config>,
+    /// The origin of the first copy's member, and its key if a hedge may leave it.
+    first: Option<(Key, Option<Key>)>,
     pub(super) winner: Mutex<Option<Lease>>,
 }
 
 impl HedgeLink {
-    /// The group, unless a layer in between has sent the request to another `host`.
-    fn group(&self, host: Key) -> Option<&(Endpoints, Key, Option<Key>)> {
-        self.group.as_ref().filter(|(_, origin, _)| *origin == host)
+    pub(super) fn new(config: &Arc<Config>, member: Option<&Member>) -> Self {
+        let first = member.map(|member| (member.origin, member.is_plain().then_some(member.key)));
+        Self { config: config.clone(), first, winner: Mutex::default() }
     }
 
-    pub(crate) fn group_key(&self, host: Key) -> Option<Key> {
-        Some(self.group(host)?.0.key)
+    /// The group, unless a layer in between has sent the request to another `host`.
+    pub(crate) fn group(&self, host: Key) -> Option<&Endpoints> {
+        self.config.endpoints.as_ref().filter(|_| self.first.is_some_and(|first| first.0 == host))
     }
 
     /// A member for the second copy, and another one if it can be. A hedge changes only the origin,
     /// so it neither leaves nor goes to a member with a prefix or headers.
     pub(crate) fn other_member(&self, host: Key) -> Option<Lease> {
-        let (group, _, first) = self.group(host)?;
         let free_at = |member: &Member| member.is_plain().then_some(Time::LONG_AGO);
-        let choice =
-            Choice { tried: &[(*first)?], stay: None, repeatable: false, free_at: &free_at };
-        group.choose(&self.gates, &choice, Time::now())
+        let tried = &[self.first?.1?];
+        let choice = Choice { tried, stay: None, repeatable: false, free_at: &free_at };
+        self.group(host)?.choose(self.config.gates(), &choice, Time::now())
     }
 
+    /// The call counts the other copy, with the outcome of the two.
     pub(crate) fn hedge_sent(&self, uri: &Uri) {
-        events::hedge_sent(self.gauged, uri);
+        meters::count_attempt(&self.config, name_of(uri).as_deref(), || "hedge".into());
     }
 
     pub(crate) fn hedge_failed(&self, member: &Member) {
         let report = Report { failure: Some(Failure::Fault), ..Report::default() };
-        events::report_to_member(&self.gates, self.gauged, member, &report, Time::now());
+        tell_member(&self.config, member, &report, Time::now());
     }
 
     /// The response is this member's.

@@ -12,12 +12,13 @@ use tower::BoxError;
 
 use super::{
     last::Last,
-    machine::{Call, Stop, end::End, judge::Step, leave::Leave, watch::Watch},
+    leg::Leg,
+    machine::{Call, End, Leave, Step, Stop, Watch},
     neighbours::response_frames,
     transport::{Reply, Transport},
 };
 use crate::{
-    error::{BoxFuture, Explained, RetryError},
+    error::{BoxFuture, Explained, RetryError, SharedError},
     policy::Verdict,
     replay::{Reader, Replayer},
     stats::StopReason,
@@ -26,8 +27,8 @@ use crate::{
 
 pub(super) struct Ongoing<F, B, R, D> {
     call: Call,
-    /// The attempts that went out while the driver's own slot was taken, by their numbers.
-    beside: Vec<(u32, Pin<Box<F>>)>,
+    /// The futures of the call's flights, but for a first one that is in the driver's own slot.
+    beside: Vec<Pin<Box<F>>>,
     next: Next,
     /// The next attempt's request, as far as it has been made.
     head: Option<Box<Parts>>,
@@ -50,10 +51,8 @@ enum Next {
     /// None is due.
     Nothing,
     Backoff(Time),
-    /// The host's leave. `addressed` says that the head is final already.
-    Leave {
-        addressed: bool,
-    },
+    /// The host's leave.
+    Leave,
     /// The `prepare_retry` hook, until a deadline.
     Head(BoxFuture<Parts>, Time),
     /// Its body, until a deadline.
@@ -66,43 +65,42 @@ enum Next {
 }
 
 impl<F, B, R: Reply<Body = D>, D: http_body::Body> Ongoing<F, B, R, D> {
-    pub(super) fn new(call: Call) -> Box<Self> {
-        let (beside, next, last) = (Vec::new(), Next::Nothing, Last::default());
+    /// `cause` is what broke the download whose rest the call asks for, if it does.
+    pub(super) fn new(call: Call, cause: Option<SharedError>) -> Box<Self> {
+        let (beside, next, last) = (Vec::new(), Next::Nothing, Last::new(cause));
         Box::new(Self { call, beside, next, head: None, body: None, last, held: None })
     }
 
     /// Sends the first attempt if it can go at once, and gives its future.
     pub(super) fn open(
+        &mut self,
         transport: &mut impl Transport<Future = F, Body = B>,
-        call: Call,
         mut request: Request<B>,
         ready: Poll<Result<(), BoxError>>,
-    ) -> (Option<F>, Box<Self>) {
-        let (mut this, now) = (Self::new(call), Time::now());
-        let has_leave = this.call.has_leave(transport.config(), now);
+    ) -> Option<F> {
+        let (call, now) = (&mut self.call, Time::now());
+        let has_leave = call.has_leave(now);
         if has_leave {
-            this.call.address(request.uri_mut());
+            call.address(request.uri_mut());
         }
-        this.next = match ready {
+        self.next = match ready {
             Poll::Ready(Err(error)) => Next::Stop(Stop(StopReason::NotReady, Some(error))),
             Poll::Ready(Ok(())) if has_leave => {
-                let config = transport.config();
-                this.call.sending(config, &mut request, this.last.outcome(), Reader::FIRST, now);
-                return (Some(transport.send(request)), this);
+                call.sending(&mut request, self.last.outcome(), Reader::FIRST, now);
+                return Some(transport.send(request));
             }
             Poll::Pending if has_leave => Next::Readiness,
             _ => {
                 transport.release_readiness();
-                Next::Leave { addressed: false }
+                Next::Leave
             }
         };
-        let (head, body) = request.into_parts();
-        match this.call.resumes() {
-            // As for any retry, the request is made afresh and prepared.
-            Some(resumed) => this.last = Last::of_download(&resumed.cause),
-            None => (this.head, this.body) = (Some(Box::new(head)), Some(body)),
+        // The request for a download's rest is a retry, so it is made afresh and prepared.
+        if !call.is_resumed() {
+            let (head, body) = request.into_parts();
+            (self.head, self.body) = (Some(Box::new(head)), Some(body));
         }
-        (None, this)
+        None
     }
 }
 
@@ -168,14 +166,21 @@ impl<T: Transport> Driving<'_, T> {
         Poll::Pending
     }
 
+    /// Where in `beside` the future of the flight at `index` is, unless it is in the slot.
+    fn boxed(&self, index: usize) -> Option<usize> {
+        index.checked_sub(self.slot.is_some().into())
+    }
+
     /// Polls every attempt in flight, oldest first. Gives the reply that wins, if one does.
     fn poll_flights(&mut self, cx: &mut Context<'_>, now: Time) -> Option<T::Reply> {
         let mut index = 0;
-        while let Some(number) = self.ongoing.call.number_in_flight(index) {
-            let boxed = self.ongoing.beside.iter_mut().find(|(n, _)| *n == number);
-            let future = boxed.map(|(_, future)| future.as_mut());
+        while index < self.ongoing.call.flights().len() {
+            let future = match self.boxed(index) {
+                Some(at) => self.ongoing.beside[at].as_mut(),
+                None => self.slot.as_mut().as_pin_mut().expect("it is in flight"),
+            };
             let frames = response_frames();
-            match future.or(self.slot.as_mut().as_pin_mut()).expect("it is in flight").poll(cx) {
+            match future.poll(cx) {
                 Poll::Ready(output) => {
                     let result = self.transport.receive(output);
                     if let Some(reply) = self.attempt_ended(index, result, None, now) {
@@ -202,18 +207,18 @@ impl<T: Transport> Driving<'_, T> {
         verdict: Option<Verdict>,
         now: Time,
     ) -> Option<T::Reply> {
-        let Ongoing { call, beside, next, last, held, .. } = &mut *self.ongoing;
         // Its future may hold a permit that the next attempt needs.
-        let number = call.number_in_flight(index)?;
-        match beside.iter().position(|(n, _)| *n == number) {
-            Some(at) => drop(beside.remove(at)),
+        match self.boxed(index) {
+            Some(at) => drop(self.ongoing.beside.remove(at)),
             None => self.slot.set(None),
         }
+        let Ongoing { call, next, last, held, .. } = &mut *self.ongoing;
+        let Leg { number, reader, .. } = call.flights()[index];
         if let Next::Readiness = next {
             self.transport.release_readiness();
         }
-        let (step, reader) =
-            call.attempt_ended(self.transport, index, &result, verdict, self.body, now);
+        let step =
+            call.attempt_ended(self.transport.policy(), index, &result, verdict, self.body, now);
         let planned = match (step, result) {
             (Step::Deliver(reason), Ok(reply)) => {
                 return Some(self.deliver(reason, reader, reply, now));
@@ -225,7 +230,7 @@ impl<T: Transport> Driving<'_, T> {
                 Next::Stop(Stop(StopReason::Permanent, None))
             }
             (step, result) => {
-                last.set(result, call.returns_last_response(self.transport.config()));
+                last.set(result, call.returns_last_response());
                 match step {
                     Step::Backoff(until) => Next::Backoff(until),
                     Step::Stop(stop) => Next::Stop(stop),
@@ -243,18 +248,23 @@ impl<T: Transport> Driving<'_, T> {
     /// Ends attempts whose time is up, and plans a copy if one is due. Says when to look again.
     fn watch(&mut self, cx: &Context<'_>, now: Time) -> Time {
         let Ongoing { call, next, last, .. } = &mut *self.ongoing;
-        let timed_out =
-            match call.watch(self.transport, self.body, matches!(next, Next::Nothing), cx, now) {
-                Watch::Until(until) => return until,
-                Watch::Copy(overdue, until) => {
-                    last.set_error(overdue.into());
-                    *next = Next::Leave { addressed: false };
-                    return until;
-                }
-                Watch::TimedOut(timed_out) => Some(timed_out),
-                Watch::BodyFailed => None,
-            };
-        for index in (0..call.flights()).rev() {
+        let timed_out = match call.watch(
+            self.transport.policy(),
+            self.body,
+            matches!(next, Next::Nothing),
+            cx,
+            now,
+        ) {
+            Watch::Until(until) => return until,
+            Watch::Copy(overdue, until) => {
+                last.error = Some(overdue.into());
+                *next = Next::Leave;
+                return until;
+            }
+            Watch::TimedOut(timed_out) => Some(timed_out),
+            Watch::BodyFailed => None,
+        };
+        for index in (0..call.flights().len()).rev() {
             let body_failed = || Explained::permanent("the request body failed");
             self.attempt_ended(
                 index,
@@ -271,26 +281,23 @@ impl<T: Transport> Driving<'_, T> {
         let stop = |reason, error| Next::Stop(Stop(reason, error));
         loop {
             let Ongoing { call, next, head, body, last, .. } = &mut *self.ongoing;
-            let (config, drained) = (self.transport.config(), last.poll_drain(cx).is_ready());
+            let drained = last.poll_drain(cx).is_ready();
             *next = match next {
                 Next::Backoff(until) if now < *until => return Advanced::Waits(*until),
-                Next::Backoff(_) => Next::Leave { addressed: false },
-                Next::Leave { addressed } => {
-                    match call.ask_leave(self.transport, last.outcome(), cx.waker(), now) {
+                Next::Backoff(_) => Next::Leave,
+                Next::Leave => {
+                    match call.ask_leave(self.transport.policy(), last.outcome(), cx.waker(), now) {
                         Leave::Wait(until) => return Advanced::Waits(until),
                         Leave::Denied(reason) => stop(reason, None),
-                        Leave::Granted => {
-                            match call.prepare(config, head, *addressed, last.outcome()) {
-                                Some(hook) => Next::Head(hook, call.hook_deadline(config, now)),
-                                None => Next::Body(call.hook_deadline(config, now)),
-                            }
-                        }
+                        Leave::Granted => match call.prepare(head, last.outcome()) {
+                            Some(hook) => Next::Head(hook, call.hook_deadline(now)),
+                            None => Next::Body(call.hook_deadline(now)),
+                        },
                     }
                 }
                 Next::Head(hook, until) => match hook.as_mut().poll(cx) {
-                    Poll::Ready(Ok(made)) => match call.was_moved(config, head.insert(made.into()))
-                    {
-                        true => Next::Leave { addressed: true },
+                    Poll::Ready(Ok(made)) => match call.follow(head.insert(made.into())) {
+                        true => Next::Leave,
                         false => Next::Body(*until),
                     },
                     Poll::Ready(Err(error)) => stop(StopReason::PrepareFailed, Some(error)),
@@ -301,15 +308,17 @@ impl<T: Transport> Driving<'_, T> {
                     last.release(cx);
                     Next::Readiness
                 }
-                Next::Body(until) => match self.body.poll_next(call.oldest_reader(), cx) {
-                    Poll::Ready(Ok(made)) => {
-                        *body = Some(made);
-                        continue;
+                Next::Body(until) => {
+                    match self.body.poll_next(call.flights().first().map(|it| it.reader), cx) {
+                        Poll::Ready(Ok(made)) => {
+                            *body = Some(made);
+                            continue;
+                        }
+                        Poll::Ready(Err((reason, error))) => stop(reason, error),
+                        Poll::Pending if now < *until => return Advanced::Waits(*until),
+                        Poll::Pending => stop(StopReason::Deadline, None),
                     }
-                    Poll::Ready(Err((reason, error))) => stop(reason, error),
-                    Poll::Pending if now < *until => return Advanced::Waits(*until),
-                    Poll::Pending => stop(StopReason::Deadline, None),
-                },
+                }
                 // When a call times out, the next gets its permit before its own timer has fired.
                 Next::Readiness if now >= call.deadline() => stop(StopReason::Deadline, None),
                 Next::Readiness => match self.transport.poll_ready(cx) {
@@ -320,7 +329,7 @@ impl<T: Transport> Driving<'_, T> {
                 Next::LastBody(_, until) if !drained && now < *until => {
                     return Advanced::Waits(*until);
                 }
-                Next::Nothing | Next::Stop(_) if call.flights() > 0 => {
+                Next::Nothing | Next::Stop(_) if !call.flights().is_empty() => {
                     return Advanced::Waits(Time::NEVER);
                 }
                 _ => match self.give_up(now) {
@@ -335,16 +344,15 @@ impl<T: Transport> Driving<'_, T> {
         let Ongoing { call, beside, next, head, body, last, held } = &mut *self.ongoing;
         let (head, body) = head.take().zip(body.take()).expect("both were made");
         let mut request = Request::from_parts(*head, body);
-        if let Some(held) = held.as_mut().filter(|_| call.flights() == 0) {
+        if let Some(held) = held.as_mut().filter(|_| call.flights().is_empty()) {
             // No other attempt can cause this one's answer, so it is the better one.
             held.number = u32::MAX;
         }
-        let (config, reader) = (self.transport.config(), self.body.upload.newest());
-        let number = call.sending(config, &mut request, last.outcome(), reader, now);
+        call.sending(&mut request, last.outcome(), self.body.upload.newest(), now);
         let future = self.transport.send(request);
-        match self.slot.is_none() {
+        match call.flights().len() == 1 {
             true => self.slot.set(Some(future)),
-            false => beside.push((number, Box::pin(future))),
+            false => beside.push(Box::pin(future)),
         }
         *next = Next::Nothing;
         Advanced::Sent
@@ -360,7 +368,7 @@ impl<T: Transport> Driving<'_, T> {
         self.slot.set(None);
         self.ongoing.beside.clear();
         self.body.upload.deliver(reader);
-        self.ongoing.call.deliver(self.transport.config(), reason, &mut reply, now);
+        self.ongoing.call.deliver(reason, &mut reply, now);
         reply
     }
 
@@ -373,16 +381,12 @@ impl<T: Transport> Driving<'_, T> {
         }
         let Ongoing { call, next, last, .. } = &mut *self.ongoing;
         match mem::replace(next, Next::Nothing) {
-            Next::Stop(stop) => {
-                match call.give_up(self.transport.config(), stop, last, self.body, now) {
-                    End::Reply(reply) => return Some(Ok(reply)),
-                    End::Error(error, until) => *next = Next::LastBody(error, until),
-                }
-            }
+            Next::Stop(stop) => match call.give_up(stop, last, self.body, now) {
+                End::Reply(reply) => return Some(Ok(reply)),
+                End::Error(error, until) => *next = Next::LastBody(error, until),
+            },
             Next::LastBody(mut error, _) => {
-                if let Some((response, truncated)) = last.take_drained() {
-                    (error.0.response, error.0.truncated) = (Some(response), truncated);
-                }
+                last.complete(&mut error);
                 self.body.upload.abandon();
                 return Some(Err(error));
             }

@@ -1,204 +1,151 @@
-//! What a call has done: its stats, and what its watchers are told.
+//! What a call has done: its attempts and its waits, for its stats and for those who watch.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use super::{
-    config::{Config, Events},
-    events::{self, Label, Waiting},
-};
+use super::{config::Config, leg::Leg, logs, meters};
 use crate::{
+    host::Guard,
     policy::{Attempt, Verdict},
-    replay::RequestHead,
-    stats::{AttemptRecord, RetryStats, StopReason, WaitCause},
+    stats::{AttemptRecord, RetryStats, WaitCause},
     time::{LATE, Time},
 };
-
-/// The origin of an attempt. It is made only for someone who looks.
-type Name = Option<Arc<str>>;
 
 pub(super) struct Record {
     /// The delay that the host last named, and the one that the latest attempt named.
     pub(super) named_delay: Option<Duration>,
     pub(super) delay_for_retry: Option<Duration>,
-    /// Who must hear of the call's end, even if it is cancelled.
-    watchers: Option<Arc<Events>>,
     stats: RetryStats,
     /// When the backoff before the next attempt began.
-    backed_off: Time,
+    backed_off: Option<Time>,
     queued: Option<Queued>,
-    waiting: Option<Box<Waiting>>,
+    waiting: Option<Guard>,
 }
 
 struct Queued {
     cause: WaitCause,
     since: Time,
-    log_at: Time,
-}
-
-/// What is kept of an attempt that has ended.
-pub(super) struct Summary {
-    entry: AttemptRecord,
-    label: Label,
-    delay: Option<Duration>,
-    is_final: bool,
+    is_logged: bool,
 }
 
 impl Record {
-    pub(super) fn new(config: &Config) -> Self {
-        Self {
-            named_delay: None,
-            delay_for_retry: None,
-            watchers: config.events.watch_the_end().then(|| config.events.clone()),
-            stats: RetryStats::new(),
-            backed_off: Time::NEVER,
-            queued: None,
-            waiting: None,
-        }
+    pub(super) fn new() -> Self {
+        let (named_delay, delay_for_retry, backed_off, queued, waiting) = Default::default();
+        Self { named_delay, delay_for_retry, stats: RetryStats::EMPTY, backed_off, queued, waiting }
     }
 
-    pub(super) fn is_watched(&self) -> bool {
-        self.watchers.is_some()
+    pub(super) fn backoffs(&self) -> Duration {
+        self.stats.waited_for(WaitCause::Backoff)
     }
 
     pub(super) fn back_off(
         &mut self,
         config: &Config,
+        host: Option<&str>,
         cause: WaitCause,
         delay: Duration,
-        mut name: impl FnMut() -> Name,
         now: Time,
     ) {
         self.stats.add_delay(cause, delay);
-        self.backed_off = now;
+        self.backed_off = Some(now);
         if delay > LATE && self.delay_for_retry.is_some() {
-            events::waiting(name().as_deref(), format_args!("{delay:?}, as the host has asked"));
+            logs::waiting(host, format_args!("{delay:?}, as the host has asked"));
         }
-        self.start_waiting(config, name, now);
+        self.waiting = self.waiting.take().or_else(|| meters::waiting(config, host));
     }
 
     /// How long the attempt that now goes out has waited since the last. A copy has not.
     pub(super) fn take_wait(&mut self, now: Time) -> Duration {
-        now - std::mem::replace(&mut self.backed_off, Time::NEVER).min(now)
+        now - self.backed_off.take().unwrap_or(now)
     }
 
     /// Notes that the call is in a queue. Says when to call this again, to log a long wait.
     pub(super) fn wait_in_queue(
         &mut self,
         config: &Config,
+        host: Option<&str>,
         cause: WaitCause,
-        mut name: impl FnMut() -> Name,
         now: Time,
     ) -> Time {
         if let Some(other) = self.queued.take_if(|queued| queued.cause != cause) {
             self.stats.add_delay(other.cause, now - other.since);
         }
-        let queued = self.queued.get_or_insert(Queued { cause, since: now, log_at: now + LATE });
-        if now >= queued.log_at {
-            events::waiting(name().as_deref(), format_args!("for {cause}"));
-            queued.log_at = Time::NEVER;
+        self.waiting = self.waiting.take().or_else(|| meters::waiting(config, host));
+        let queued = self.queued.get_or_insert(Queued { cause, since: now, is_logged: false });
+        if !queued.is_logged && now >= queued.since + LATE {
+            logs::waiting(host, format_args!("for {cause}"));
+            queued.is_logged = true;
         }
-        let log_at = queued.log_at;
-        self.start_waiting(config, name, now);
-        log_at
-    }
-
-    fn start_waiting(&mut self, config: &Config, name: impl FnOnce() -> Name, now: Time) {
-        if config.events.metrics && self.waiting.is_none() {
-            self.waiting = Some(Box::new(Waiting::begin(name(), now)));
-        }
+        if queued.is_logged { Time::NEVER } else { queued.since + LATE }
     }
 
     pub(super) fn stop_waiting(&mut self, now: Time) {
         if let Some(queued) = self.queued.take() {
             self.stats.add_delay(queued.cause, now - queued.since);
         }
-        self.waiting.take().into_iter().for_each(|waiting| waiting.end(now));
+        self.waiting = None;
     }
 
-    /// Shows an attempt to the `on_attempt` hook, and takes what is kept of it.
-    pub(super) fn summarise(
-        config: &Config,
-        attempt: &Attempt<'_>,
-        verdict: &Verdict,
-        duration: Duration,
-    ) -> Summary {
-        events::attempt_ended(config, attempt, duration);
-        let (delay, unprocessed) = match *verdict {
-            Verdict::Transient { delay, unprocessed } => (delay, unprocessed),
-            Verdict::Stop(_) => (attempt.retry_after(), false),
-            Verdict::Success | Verdict::Permanent => (None, false),
-        };
-        let entry = AttemptRecord {
-            number: attempt.number,
-            sent_to: None,
-            duration,
-            status: attempt.status(),
-            error: (attempt.error().is_some() || attempt.is_failed_stream())
-                .then(|| attempt.to_string().into()),
-            delay: None,
-            unprocessed,
-        };
-        let is_final =
-            attempt.outcome.is_answer() && matches!(verdict, Verdict::Success | Verdict::Permanent);
-        Summary { entry, label: Label::of(attempt), delay, is_final }
-    }
-
-    /// `is_seen` says that the caller will get the stats even if the attempt is a success.
+    /// `is_seen` says that someone will get the stats even if the attempt ends the call well.
     pub(super) fn attempt_ended(
         &mut self,
         config: &Config,
-        Summary { entry, label, delay, is_final }: Summary,
+        leg: &Leg,
+        attempt: &Attempt<'_>,
+        verdict: &Verdict,
         is_seen: bool,
-        name: impl FnOnce() -> Name,
+        now: Time,
     ) {
+        meters::count_attempt(config, leg.name.as_deref(), || attempt.label());
+        let entry = show(config, leg, attempt, now);
+        let (delay, unprocessed, is_final) = match *verdict {
+            Verdict::Transient { delay, unprocessed } => (delay, unprocessed, false),
+            Verdict::Stop(_) => (attempt.retry_after(), false, false),
+            Verdict::Success | Verdict::Permanent => (None, false, attempt.outcome.is_answer()),
+        };
         if entry.status.is_some() || delay.is_some() {
             self.named_delay = delay;
         }
         self.delay_for_retry = delay;
-        if !is_final || is_seen || self.is_watched() {
-            let sent_to = name();
-            events::count_attempt(&config.events, sent_to.as_deref(), label);
-            self.stats.record(AttemptRecord { sent_to, ..entry });
+        if is_seen || !is_final {
+            self.stats.record(AttemptRecord { unprocessed, ..entry });
         }
     }
 
     /// An attempt was dropped, since another had succeeded.
-    pub(super) fn attempt_overtaken(&mut self, config: &Config, summary: Summary, sent_to: Name) {
-        events::count_attempt(&config.events, sent_to.as_deref(), Label::Word("overtaken"));
-        self.stats.record(AttemptRecord { sent_to, ..summary.entry });
+    pub(super) fn attempt_overtaken(
+        &mut self,
+        config: &Config,
+        leg: &Leg,
+        attempt: &Attempt<'_>,
+        now: Time,
+    ) {
+        meters::count_attempt(config, leg.name.as_deref(), || "overtaken".into());
+        self.stats.record(show(config, leg, attempt, now));
     }
 
     /// An attempt was dropped with its call.
-    pub(super) fn attempt_abandoned(&mut self, sent_to: Option<&str>) {
+    pub(super) fn attempt_abandoned(&mut self, config: &Config, leg: &Leg) {
+        meters::count_attempt(config, leg.name.as_deref(), || "cancelled".into());
         self.stats.abandoned = true;
-        if let Some(watchers) = &self.watchers {
-            events::count_attempt(watchers, sent_to, Label::Word("cancelled"));
-        }
     }
 
-    pub(super) fn close(
-        &mut self,
-        reason: StopReason,
-        attempts: u32,
-        elapsed: Duration,
-        now: Time,
-    ) -> RetryStats {
+    pub(super) fn close(&mut self, now: Time) -> RetryStats {
         self.stop_waiting(now);
-        let mut stats = std::mem::replace(&mut self.stats, RetryStats::new());
-        (stats.attempts, stats.reason, stats.elapsed) = (attempts, reason, elapsed);
-        stats
+        std::mem::replace(&mut self.stats, RetryStats::EMPTY)
     }
+}
 
-    /// `resumed` says that the call only asked for the rest of a download.
-    pub(super) fn tell_end(
-        &mut self,
-        head: &RequestHead,
-        stats: &RetryStats,
-        resumed: bool,
-        name: impl FnOnce() -> Name,
-    ) {
-        if let Some(watchers) = self.watchers.take() {
-            events::call_ended(&watchers, head, name().as_deref(), stats, resumed);
-        }
+/// Shows an attempt to the `on_attempt` hook, and gives its entry in the history.
+fn show(config: &Config, leg: &Leg, attempt: &Attempt<'_>, now: Time) -> AttemptRecord {
+    let has_error = attempt.error().is_some() || attempt.is_failed_stream();
+    config.hooks.on_attempt.iter().for_each(|hook| hook(attempt, now - leg.sent));
+    AttemptRecord {
+        number: leg.number,
+        sent_to: leg.name.clone(),
+        duration: now - leg.sent,
+        status: attempt.status(),
+        error: has_error.then(|| attempt.to_string().into()),
+        delay: None,
+        unprocessed: false,
     }
 }

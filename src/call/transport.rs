@@ -3,6 +3,7 @@
 use std::{
     marker::PhantomData,
     ops::Deref,
+    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -21,7 +22,7 @@ pub(crate) trait Transport {
     type Future: Future;
     type Reply: Reply;
 
-    fn config(&self) -> &Config;
+    fn config(&self) -> &Arc<Config>;
 
     fn policy(&self) -> &impl Policy;
 
@@ -116,7 +117,7 @@ where
     type Reply = S::Response;
 
     #[inline]
-    fn config(&self) -> &Config {
+    fn config(&self) -> &Arc<Config> {
         &self.setup.config
     }
 

@@ -44,8 +44,8 @@ impl<P: Policy> RetryLayer<P> {
     pub fn retrier(&self) -> Retrier<P> {
         let mut setup = self.setup.for_service();
         // These are about HTTP.
-        let config = &mut setup.config;
-        (config.hooks.retry_if, config.live.endpoints) = (None, None);
+        let config = setup.config_mut();
+        (config.hooks.retry_if, config.endpoints) = (None, None);
         config.settings.return_last_response = false;
         Retrier { setup: Arc::new(setup), retry_timeouts: false }
     }
@@ -155,7 +155,7 @@ where
     type Future = F;
     type Reply = Done<T>;
 
-    fn config(&self) -> &Config {
+    fn config(&self) -> &Arc<Config> {
         &self.judge.retrier.setup.config
     }
 

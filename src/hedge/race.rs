@@ -67,7 +67,7 @@ impl<B: Replayable> Race<B> {
         let (head, replay) = (RequestHead::of(request), request.body().replay());
         let body = Replayer::new(&head, request.body_mut(), Some(replay), hedging.replay_limit);
         let host = Key::of_request(&head, hedging.unnamed_host);
-        let host = link(&head).and_then(|link| link.group_key(host)).unwrap_or(host);
+        let host = link(&head).and_then(|link| link.group(host)).map_or(host, |group| group.key);
         Self { hedging, host, head, body }
     }
 

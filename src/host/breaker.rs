@@ -15,6 +15,9 @@ const MEMBER_FAILURES: u32 = 5;
 pub(super) const TRIAL_EVERY: (Duration, Duration) =
     (Duration::from_millis(100), Duration::from_secs(2));
 
+/// Something that is kept only for what its drop does.
+pub(crate) type Guard = Box<dyn Any + Send>;
+
 #[derive(Default)]
 pub(super) struct Breaker {
     pub(super) failures_in_a_row: u32,
@@ -24,7 +27,7 @@ pub(super) struct Breaker {
     pub(super) opened: Option<Time>,
     last_trial: Time,
     /// Dropped when the host is back, or forgotten.
-    pub(super) while_down: Option<Box<dyn Any + Send>>,
+    pub(super) while_down: Option<Guard>,
 }
 
 impl Breaker {

@@ -1,9 +1,9 @@
 //! The public handle on what is known of hosts.
 
-use std::{any::Any, fmt, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use super::{
-    breaker::Breaker,
+    breaker::{Breaker, Guard},
     endpoint::Member,
     gate::{Controller, Gate},
     health::Health,
@@ -43,10 +43,10 @@ pub struct Budget {
 /// A healthy host has no entry in any table, unless it is slow or announces a quota to the throttle.
 #[derive(Default)]
 pub(crate) struct Gates {
-    pub(crate) health: Table<Gate<Health>>,
-    pub(crate) silences: Table<Gate<Silence>>,
-    pub(crate) throttles: Table<Gate<Throttle>>,
-    pub(crate) retry_paces: Table<Gate<RetryPace>>,
+    pub(crate) health: Arc<Table<Gate<Health>>>,
+    pub(crate) silences: Arc<Table<Gate<Silence>>>,
+    pub(crate) throttles: Arc<Table<Gate<Throttle>>>,
+    pub(crate) retry_paces: Arc<Table<Gate<RetryPace>>>,
     pub(super) members: Table<MemberHealth>,
     pub(crate) tally: Tally,
     next_sweep: AtomicTime,
@@ -180,8 +180,7 @@ impl Gates {
     }
 
     /// Keeps `guard` until the host or member that has just had this `change` is back.
-    #[cfg_attr(not(feature = "metrics"), allow(dead_code))]
-    pub(crate) fn keep_while_down(&self, key: Key, change: Change, guard: Box<dyn Any + Send>) {
+    pub(crate) fn keep_while_down(&self, key: Key, change: Change, guard: Guard) {
         let keep = |breaker: &mut Breaker| breaker.while_down = breaker.opened.map(|_| guard);
         match change {
             Change::PutAside => self.members.update(key, Time::now(), |it| keep(&mut it.breaker)),

@@ -8,7 +8,7 @@ use std::{
 
 use http::{HeaderMap, HeaderName, HeaderValue, Uri, header::COOKIE};
 
-use super::key::{CREDENTIALS, Key, Origin, stable_hash};
+use super::key::{CREDENTIALS, Key, Origin, name_of, stable_hash};
 
 /// A member of [`Endpoints`](crate::Endpoints) with a path prefix or headers of its own, such as a
 /// second provider with its own key. Any URL converts into one.
@@ -61,8 +61,7 @@ impl<U: TryInto<Uri>> From<U> for Endpoint {
 
 impl fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let origin =
-            self.0.as_ref().ok().and_then(|(uri, _)| Origin::of_uri(uri)).map(Origin::name);
+        let origin = self.0.as_ref().ok().and_then(|(uri, _)| name_of(uri));
         f.debug_struct("Endpoint").field("origin", &origin).finish_non_exhaustive()
     }
 }

@@ -7,7 +7,7 @@ use super::{
     queue::{Place, Queue, Rank},
     table::{Entry, Table},
 };
-use crate::time::Time;
+use crate::{stats::WaitCause, time::Time};
 
 pub(crate) trait Controller: Default {
     /// What it must know of a call that wants to send.
@@ -18,6 +18,11 @@ pub(crate) trait Controller: Default {
     /// Says whether an attempt may go now. It calls [`Line::is_first`] before it gives a permit.
     fn ask(&mut self, need: &Self::Need, line: &mut Line<'_>, now: Time) -> Answer<Self::Permit>;
 
+    /// What a call that it holds back is told that it waits for.
+    fn cause(&self, _: &Self::Need) -> WaitCause {
+        WaitCause::Budget
+    }
+
     /// Takes back a permit whose attempt was not sent, or was cancelled.
     fn give_back(&mut self, _: Self::Permit) {}
 
@@ -25,23 +30,20 @@ pub(crate) trait Controller: Default {
     fn forget_at(&self) -> Time;
 }
 
-pub(crate) enum Answer<P = ()> {
-    /// The attempt may go, on a permit unless it needs none.
-    Go(Option<P>),
+/// An attempt that may go has a permit, unless it needs none.
+pub(crate) type Answer<P> = Result<Option<P>, Hold>;
+
+/// Why an attempt may not go now.
+#[derive(Clone, Copy)]
+pub(crate) enum Hold {
     /// Ask again when woken, or at this time.
     Wait(Time),
-    Denied(Denial),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Denial {
+    /// This retry has waited for long enough, though the call's next may do better.
     OutOfPatience,
-    QueueFull,
-    CircuitOpen,
     /// The host has asked for a pause of this length, which is too long for the call.
     TooLate(Duration),
-    /// The host has accepted nothing for so long that its refusals are no rate limit.
-    StaysClosed,
+    /// Waiting would not help.
+    Denied,
 }
 
 #[derive(Default)]
@@ -113,62 +115,62 @@ impl<C> Gate<C> {
     fn crowd(&self) -> Crowd {
         Crowd { calls: self.calls, waiting: self.queue.len(), in_flight: self.in_flight }
     }
+
+    /// Makes a ticket count among the calls, or not.
+    fn count(&mut self, joined: &mut bool, joins: bool) {
+        self.calls = self.calls + u32::from(joins) - u32::from(std::mem::replace(joined, joins));
+    }
 }
 
-/// What one attempt holds at one gate. It must be [handed in](Self::hand_in).
+/// What one attempt holds at one gate. Dropping it gives that back.
 pub(crate) struct Ticket<C: Controller> {
+    gates: Arc<Table<Gate<C>>>,
     key: Key,
+    /// It counts among the gate's calls.
     joined: bool,
     wait: Option<Wait>,
-    permit: Option<C::Permit>,
+    pub(crate) permit: Option<C::Permit>,
 }
 
 impl<C: Controller> Ticket<C> {
-    pub(crate) fn new(key: Key) -> Self {
-        Self { key, joined: false, wait: None, permit: None }
+    pub(crate) fn new(gates: &Arc<Table<Gate<C>>>, key: Key) -> Box<Self> {
+        Box::new(Self { gates: gates.clone(), key, joined: false, wait: None, permit: None })
     }
 
     /// Asks for leave to send. With no `waker`, the call does not join the queue.
     pub(crate) fn ask(
         &mut self,
-        gates: &Table<Gate<C>>,
         need: &C::Need,
         waker: Option<&Waker>,
         now: Time,
-    ) -> Answer {
+    ) -> Result<(), (Hold, WaitCause)> {
         if self.permit.is_some() {
-            return Answer::Go(Some(()));
+            return Ok(());
         }
-        gates.update(self.key, now, |gate| {
-            let (had_joined, was_waiting) = (self.joined, self.wait.take());
-            self.set_joined(gate, true);
+        self.gates.update(self.key, now, |gate| {
+            let (had_joined, is_new) = (self.joined, self.wait.is_none());
+            gate.count(&mut self.joined, true);
             let new =
                 || Wait { place: gate.queue.next_place(), since: now, patient_until: Time::NEVER };
-            let (mut wait, is_new) = (was_waiting.unwrap_or_else(new), was_waiting.is_none());
+            let mut wait = self.wait.take().unwrap_or_else(new);
             let (crowd, queue) = (gate.crowd(), &mut gate.queue);
             let mut line =
                 Line { queue, wait: &mut wait, now, look_again: Time::NEVER, is_new, crowd };
-            let answer = match gate.controller.ask(need, &mut line, now) {
-                Answer::Wait(_) if is_new && line.queue.is_full() => {
-                    Answer::Denied(Denial::QueueFull)
-                }
-                Answer::Wait(until) => Answer::Wait(until.min(line.look_again)),
-                Answer::Denied(denial) => Answer::Denied(denial),
-                Answer::Go(permit) => {
-                    self.permit = permit;
-                    gate.in_flight += u32::from(permit.is_some());
-                    self.set_joined(gate, had_joined || permit.is_some());
-                    Answer::Go(permit.map(drop))
-                }
-            };
-            match (&answer, waker) {
-                (&Answer::Wait(until), Some(waker)) => {
-                    gate.queue.wait(wait.place, waker, until);
-                    self.wait = Some(wait);
-                }
-                _ => gate.queue.leave(wait.place, now),
+            let answer = gate.controller.ask(need, &mut line, now).map_err(|hold| match hold {
+                Hold::Wait(_) if is_new && line.queue.is_full() => Hold::Denied,
+                Hold::Wait(until) => Hold::Wait(until.min(line.look_again)),
+                hold => hold,
+            });
+            if let (Err(Hold::Wait(until)), Some(waker)) = (answer, waker) {
+                gate.queue.wait(wait.place, waker, until);
+                self.wait = Some(wait);
+            } else {
+                gate.queue.leave(wait.place, now);
             }
-            answer
+            self.permit = answer.map_err(|hold| (hold, gate.controller.cause(need)))?;
+            gate.in_flight += u32::from(self.permit.is_some());
+            gate.count(&mut self.joined, had_joined || self.permit.is_some());
+            Ok(())
         })
     }
 
@@ -176,58 +178,46 @@ impl<C: Controller> Ticket<C> {
     /// for a retry counts among the gate's calls.
     pub(crate) fn report<T>(
         &mut self,
-        gates: &Table<Gate<C>>,
         stays: bool,
         name: Option<&Arc<str>>,
         now: Time,
         hear: impl FnOnce(&mut C, Option<C::Permit>, Crowd) -> T,
     ) -> T {
-        gates.update(self.key, now, |gate| {
-            let permit = self.permit.take();
-            gate.in_flight -= u32::from(permit.is_some());
+        self.gates.update(self.key, now, |gate| {
+            gate.in_flight -= u32::from(self.permit.is_some());
             gate.name = gate.name.take().or_else(|| name.cloned());
-            self.set_joined(gate, stays);
+            gate.count(&mut self.joined, stays);
             let crowd = gate.crowd();
-            let heard = hear(&mut gate.controller, permit, crowd);
+            let heard = hear(&mut gate.controller, self.permit.take(), crowd);
             gate.queue.wake_first(now);
             heard
         })
     }
 
-    pub(crate) fn permit(&self) -> Option<C::Permit> {
-        self.permit
-    }
-
-    /// Leaves the queue, and gives back a permit that has not been reported on.
-    pub(crate) fn withdraw(&mut self, gates: &Table<Gate<C>>) {
-        if self.wait.is_some() || self.permit.is_some() {
-            self.give_up(gates, self.joined);
+    /// Leaves the queue, and gives back a permit that has not been reported on. A call that
+    /// `stays` still counts among the gate's calls.
+    pub(crate) fn withdraw(&mut self, stays: bool) {
+        if !self.joined || stays && self.wait.is_none() && self.permit.is_none() {
+            return;
         }
-    }
-
-    /// The same, and no longer counts among the gate's calls.
-    pub(crate) fn hand_in(&mut self, gates: &Table<Gate<C>>) {
-        if self.joined {
-            self.give_up(gates, false);
-        }
-    }
-
-    fn give_up(&mut self, gates: &Table<Gate<C>>, stays: bool) {
         let now = Time::now();
-        gates.update(self.key, now, |gate| {
-            self.set_joined(gate, stays);
+        self.gates.update(self.key, now, |gate| {
+            gate.count(&mut self.joined, stays);
             if let Some(permit) = self.permit.take() {
                 gate.in_flight -= 1;
                 gate.controller.give_back(permit);
                 gate.queue.wake_first(now);
             }
-            self.wait.take().into_iter().for_each(|wait| gate.queue.leave(wait.place, now));
+            if let Some(wait) = self.wait.take() {
+                gate.queue.leave(wait.place, now);
+            }
         });
     }
+}
 
-    fn set_joined(&mut self, gate: &mut Gate<C>, joined: bool) {
-        gate.calls = gate.calls + u32::from(joined) - u32::from(self.joined);
-        self.joined = joined;
+impl<C: Controller> Drop for Ticket<C> {
+    fn drop(&mut self) {
+        self.withdraw(false);
     }
 }
 
@@ -242,8 +232,8 @@ mod tests {
         type Need = ();
         type Permit = ();
 
-        fn ask(&mut self, (): &(), _: &mut Line<'_>, _: Time) -> Answer {
-            Answer::Wait(Time::NEVER)
+        fn ask(&mut self, (): &(), _: &mut Line<'_>, _: Time) -> Answer<()> {
+            Err(Hold::Wait(Time::NEVER))
         }
 
         fn forget_at(&self) -> Time {
@@ -253,9 +243,11 @@ mod tests {
 
     #[test]
     fn a_million_calls_may_wait_and_no_more() {
-        let (gates, key, now) = (Table::<Gate<Shut>>::default(), Key::unique(), Time::now());
-        let join = || Ticket::new(key).ask(&gates, &(), Some(Waker::noop()), now);
-        assert!((0..1_000_000).all(|_| matches!(join(), Answer::Wait(_))));
-        assert!((0..100).all(|_| matches!(join(), Answer::Denied(Denial::QueueFull))));
+        let (gates, key) = (Arc::<Table<Gate<Shut>>>::default(), Key::unique());
+        let mut tickets = Vec::from_iter((0..1_000_100).map(|_| Ticket::new(&gates, key)));
+        for (n, ticket) in tickets.iter_mut().enumerate() {
+            let (hold, _) = ticket.ask(&(), Some(Waker::noop()), Time::now()).unwrap_err();
+            assert_eq!(matches!(hold, Hold::Wait(_)), n < 1_000_000);
+        }
     }
 }

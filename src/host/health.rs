@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::{
     breaker::{Breaker, FAILURES},
-    gate::{Answer, Controller, Crowd, Denial, Line},
+    gate::{Answer, Controller, Crowd, Hold, Line},
     key::Path,
     patience::{Patience, QUIET, Willing},
     report::{Change, Report},
@@ -17,6 +17,7 @@ use super::{
 };
 use crate::{
     policy::Failure,
+    stats::WaitCause,
     time::{LATE, Time},
 };
 
@@ -154,7 +155,7 @@ impl Health {
     }
 
     /// Since when an open circuit has been holding back calls like this one.
-    pub(crate) fn circuit_opened(&self, need: &HealthNeed) -> Option<Time> {
+    fn circuit_opened(&self, need: &HealthNeed) -> Option<Time> {
         self.breaker.opened.filter(|_| need.breaker && self.breaker.paths.covers(need.path))
     }
 
@@ -209,27 +210,30 @@ impl Controller for Health {
     fn ask(&mut self, need: &HealthNeed, line: &mut Line<'_>, now: Time) -> Answer<Permit> {
         let (lane, opened) = (terms(need.failure).0, self.circuit_opened(need));
         if lane == Lane::Release && line.is_new && opened.is_none() {
-            return Answer::Go(None);
+            return Ok(None);
         }
         let mut until = Time::NEVER;
         // First retries go first, so that a route that always fails cannot starve the others.
         if line.is_first((lane as u8, need.attempts)) {
             match self.admit(need, line.crowd, now) {
-                Ok(permit) => return Answer::Go(Some(permit)),
+                Ok(permit) => return Ok(Some(permit)),
                 // Passes also come free with no news, as other calls leave.
                 Err(due) => until = due.min(now + LATE),
             }
         }
         if opened.is_some_and(|opened| now >= opened + need.willing.patience) {
-            return Answer::Denied(Denial::CircuitOpen);
+            return Err(Hold::Denied);
         }
         // A slow host is given the time to answer the attempts that are on their way.
         let answering = now - self.last_success < need.willing.patience
             || line.crowd.in_flight > 0 && now - self.last_news >= QUIET;
-        match self.patience.review(line, need.willing, answering, now) {
-            Some(review) => Answer::Wait(until.min(review)),
-            None => Answer::Denied(Denial::OutOfPatience),
-        }
+        let review = self.patience.review(line, need.willing, answering, now);
+        Err(review.map_or(Hold::OutOfPatience, |review| Hold::Wait(until.min(review))))
+    }
+
+    fn cause(&self, need: &HealthNeed) -> WaitCause {
+        let is_rationed = need.failure.is_some() && self.circuit_opened(need).is_none();
+        if is_rationed { WaitCause::Budget } else { WaitCause::Breaker }
     }
 
     fn give_back(&mut self, Permit(paid): Permit) {

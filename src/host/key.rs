@@ -71,6 +71,11 @@ impl<'a> Origin<'a> {
     }
 }
 
+/// The [name](Origin::name) of the origin of `uri`.
+pub(crate) fn name_of(uri: &Uri) -> Option<Arc<str>> {
+    Origin::of_uri(uri).map(Origin::name)
+}
+
 /// A hash of a request's path, without its query.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Path(u32);
@@ -82,7 +87,7 @@ impl Path {
 }
 
 /// A keyed hash, so that a table holds no credential and a peer cannot aim at a collision.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Key(u64);
 
 impl Key {

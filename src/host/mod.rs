@@ -10,7 +10,7 @@
 //! | `RetryPace` | retries, without `throttle()` | a rate limit |
 //!
 //! A *gate* is a controller with its queue, and a *ticket* is one attempt's place at a gate. A
-//! *refusal* is always the host's, as in a 429. When a gate ends a wait, that is a *denial*.
+//! *refusal* is always the host's, as in a 429. When a gate keeps an attempt back, that is a *hold*.
 //! The time is always an argument, so nothing here needs a runtime.
 
 mod breaker;
@@ -36,12 +36,13 @@ mod throttle;
 mod tokens;
 
 pub(crate) use self::{
+    breaker::Guard,
     budget::Gates,
     endpoint::{Member, remove_secrets},
     endpoints::{Choice, Lease},
-    gate::{Answer, Controller, Denial, Ticket},
+    gate::{Hold, Ticket},
     health::{Health, HealthNeed},
-    key::{Key, Origin, Path, stable_hash},
+    key::{Key, Origin, Path, name_of, stable_hash},
     patience::Willing,
     report::{Change, Report},
     retry_pace::{RetryNeed, RetryPace},

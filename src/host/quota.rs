@@ -8,7 +8,7 @@ use super::{
     pace::{LONGEST_PAUSE, USUAL_DELAY},
     report::Report,
 };
-use crate::{policy::Failure, time::Time};
+use crate::time::Time;
 
 pub(super) struct Allowance {
     /// The path that announced it. Another may have another quota.
@@ -33,7 +33,7 @@ enum Refill {
 impl Allowance {
     /// What one answer says. `serial` is its attempt's number among the `sent`, if it was counted.
     pub(super) fn of(report: &Report, serial: Option<u64>, sent: u64, now: Time) -> Option<Self> {
-        let (quota, is_refusal) = (report.quota?, report.failure == Some(Failure::Limit));
+        let (quota, is_refusal) = (report.quota?, report.is_refusal());
         let (answered, reset) = (serial.unwrap_or(sent), quota.reset.min(LONGEST_PAUSE));
         let refill = match quota.bucket {
             Some(size) => {

@@ -22,6 +22,12 @@ pub(crate) struct Report {
     pub(crate) quota: Option<Quota>,
 }
 
+impl Report {
+    pub(crate) fn is_refusal(&self) -> bool {
+        self.failure == Some(Failure::Limit)
+    }
+}
+
 /// A change in a host's state that is worth telling.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Change {

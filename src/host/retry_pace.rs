@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::{
-    gate::{Answer, Controller, Crowd, Denial, Line},
+    gate::{Answer, Controller, Crowd, Hold, Line},
     key::Path,
     pace::{Pace, USUAL_DELAY, delay_of},
     paths::Paths,
@@ -130,13 +130,13 @@ impl Controller for RetryPace {
         // Last retries wait apart, and so do calls that may take a spare.
         if line.is_first((if need.refusals == 1 { 2 } else { need.is_last.into() }, 0)) {
             match self.admit(need, line.crowd, now) {
-                Ok(was_paced) => return Answer::Go(Some(was_paced)),
+                Ok(was_paced) => return Ok(Some(was_paced)),
                 Err(due) => until = due.min(now + LATE),
             }
         }
-        let Some(pace) = &self.pace else { return Answer::Wait(until) };
+        let Some(pace) = &self.pace else { return Err(Hold::Wait(until)) };
         if pace.paused_until >= need.deadline {
-            return Answer::Denied(Denial::TooLate(pace.paused_until - now));
+            return Err(Hold::TooLate(pace.paused_until - now));
         }
         // Refusals come quickly, so an attempt that is still out has most likely been accepted.
         let slow_turn =
@@ -144,9 +144,9 @@ impl Controller for RetryPace {
         let answering = now - (self.last_served + slow_turn) < need.willing.patience
             || line.crowd.in_flight > 0;
         match self.patience.review(line, need.willing, answering, now) {
-            Some(review) => Answer::Wait(until.min(review)),
-            None if self.reprieves.take(REPRIEVE, 0) => Answer::Go(Some(false)),
-            None => Answer::Denied(Denial::OutOfPatience),
+            Some(review) => Err(Hold::Wait(until.min(review))),
+            None if self.reprieves.take(REPRIEVE, 0) => Ok(Some(false)),
+            None => Err(Hold::OutOfPatience),
         }
     }
 

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::{
-    gate::{Answer, Controller, Line},
+    gate::{Answer, Controller, Hold, Line},
     key::Path,
     paths::Paths,
     table::FORGET_AFTER,
@@ -67,15 +67,13 @@ impl Controller for Silence {
     fn ask(&mut self, need: &CopyNeed, line: &mut Line<'_>, now: Time) -> Answer<i64> {
         self.last_silence = now;
         // A call's first copy is likelier to help than its third.
-        if !line.is_first((0, need.attempts)) {
-            Answer::Wait(Time::NEVER)
-        } else if self.tokens.take(COPY, 0) {
-            Answer::Go(Some(COPY))
-        } else if need.may_probe {
-            let probe = self.tokens.probe(FORGET_AFTER, Time::NEVER, now);
-            probe.map_or_else(Answer::Wait, |()| Answer::Go(Some(0)))
+        let is_first = line.is_first((0, need.attempts));
+        if is_first && self.tokens.take(COPY, 0) {
+            Ok(Some(COPY))
+        } else if is_first && need.may_probe {
+            self.tokens.probe(FORGET_AFTER, Time::NEVER, now).map(|()| Some(0)).map_err(Hold::Wait)
         } else {
-            Answer::Wait(Time::NEVER)
+            Err(Hold::Wait(Time::NEVER))
         }
     }
 

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use super::{
-    gate::{Answer, Controller, Crowd, Denial, Line},
+    gate::{Answer, Controller, Crowd, Hold, Line},
     key::Path,
     pace::{Pace, USUAL_DELAY, delay_of},
     paths::Paths,
@@ -16,7 +16,7 @@ use super::{
     silence::REMEMBER,
     table::FORGET_AFTER,
 };
-use crate::{policy::Failure, time::Time};
+use crate::{policy::Failure, stats::WaitCause, time::Time};
 
 /// The longest pause that a call with no deadline waits for. GitHub's window is an hour.
 pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(65 * 60);
@@ -52,7 +52,7 @@ pub(crate) struct Throttle {
     quota: Option<Allowance>,
     sent: u64,
     /// When the host last accepted an attempt that its limit applies to.
-    last_accepted: Time,
+    pub(crate) last_accepted: Time,
     /// About the longest that such an answer has lately taken.
     answer_time: Duration,
     last_news: Time,
@@ -92,13 +92,14 @@ impl Refusals {
     pub(crate) fn note(&mut self, report: &Report, last_accepted: Time, now: Time) -> Option<bool> {
         let since = std::mem::replace(&mut self.last, now).max(report.sent);
         let others_accepted = last_accepted + USUAL_DELAY > since;
-        let is_limit = report.failure == Some(Failure::Limit);
-        (is_limit || report.failure == Some(Failure::Overload) && others_accepted).then(|| {
-            self.held(now);
-            let goes_on = !self.is_last_try();
-            self.among_accepted += u32::from(others_accepted);
-            goes_on
-        })
+        (report.is_refusal() || report.failure == Some(Failure::Overload) && others_accepted).then(
+            || {
+                self.held(now);
+                let goes_on = !self.is_last_try();
+                self.among_accepted += u32::from(others_accepted);
+                goes_on
+            },
+        )
     }
 }
 
@@ -107,10 +108,6 @@ impl Throttle {
     pub(super) fn paused_until(&self) -> Time {
         let spent = self.quota.as_ref().map_or(Time::LONG_AGO, Allowance::spent_until);
         self.pace.as_ref().map_or(spent, |pace| pace.paused_until.max(spent))
-    }
-
-    pub(crate) fn last_accepted(&self) -> Time {
-        self.last_accepted
     }
 
     /// `tally` says how many attempts the host has accepted lately, and since when. `is_shedding`
@@ -145,7 +142,7 @@ impl Throttle {
             Some(Failure::Fault | Failure::Timeout) => return None,
         };
         self.last_news = now;
-        if report.failure == Some(Failure::Limit) {
+        if report.is_refusal() {
             self.shedding_until = None;
         } else if is_shedding && (self.pace.is_none() || self.shedding_until.is_some()) {
             self.shedding_until = Some(now + FORGET_AFTER / 2);
@@ -251,12 +248,12 @@ impl Controller for Throttle {
 
     fn ask(&mut self, need: &ThrottleNeed, line: &mut Line<'_>, now: Time) -> Answer<Permit> {
         if need.held_since.is_some_and(|since| since <= self.gave_up) {
-            return Answer::Denied(Denial::StaysClosed);
+            return Err(Hold::Denied);
         }
         let since_news = now - self.last_news;
         let (answer_time, (pace, mut quota)) = (self.answer_time, self.limits_of(need));
         if pace.is_none() && quota.is_none() {
-            return Answer::Go(None);
+            return Ok(None);
         }
 
         let spent_until = quota.as_ref().map_or(Time::LONG_AGO, |quota| quota.spent_until());
@@ -264,17 +261,17 @@ impl Controller for Throttle {
             pace.as_ref().map_or(spent_until, |pace| pace.paused_until.max(spent_until)) - now;
         if pause > LONGEST_WAIT && since_news >= FORGET_AFTER {
             self.last_news = now;
-            return Answer::Go(Some(Permit::Trial));
+            return Ok(Some(Permit::Trial));
         }
         if now + pause >= need.deadline || pause > LONGEST_WAIT && need.deadline == Time::NEVER {
-            return Answer::Denied(Denial::TooLate(pause));
+            return Err(Hold::TooLate(pause));
         }
 
         // A call whose answer may come too late lets the others go first. Otherwise a queue that
         // is longer than their deadlines would give every turn to a call that is about to end.
         let is_short_of_time = now + answer_time.saturating_mul(2) >= need.deadline;
         if !line.is_first((0, if need.is_last_try { 0 } else { 1 + u32::from(is_short_of_time) })) {
-            return Answer::Wait(Time::NEVER);
+            return Err(Hold::Wait(Time::NEVER));
         }
         let room_at =
             quota.as_mut().map_or(Time::LONG_AGO, |quota| quota.room_at(need.repeatable, now));
@@ -283,13 +280,17 @@ impl Controller for Throttle {
             false => pace.next_turn(),
         });
         if now < turn.max(room_at) {
-            return Answer::Wait(turn.max(room_at));
+            return Err(Hold::Wait(turn.max(room_at)));
         }
         let was_paced =
             pace.map(|pace| pace.take_turn(turn, line.crowd.waiting, false, now)).is_some();
         quota.into_iter().for_each(Allowance::take);
         self.sent += 1;
-        Answer::Go(Some(Permit::Counted { serial: self.sent, was_paced }))
+        Ok(Some(Permit::Counted { serial: self.sent, was_paced }))
+    }
+
+    fn cause(&self, _: &ThrottleNeed) -> WaitCause {
+        WaitCause::Throttle
     }
 
     fn give_back(&mut self, _: Permit) {

@@ -211,6 +211,17 @@ impl<'a> Attempt<'a> {
         !self.redirects_disabled && answered_by.is_some_and(|url| !is_same(url))
     }
 
+    /// Its outcome in a word, for logs and metrics: its status code, or the kind of its error.
+    pub(crate) fn label(&self) -> String {
+        String::from(match &self.status() {
+            Some(status) => status.as_str(),
+            None if self.outcome.is_answer() => "success",
+            None if self.is_unprocessed() => "unprocessed",
+            None if self.is_timeout() => "timeout",
+            None => "error",
+        })
+    }
+
     pub(crate) fn error_class(&self) -> Option<ErrorClass> {
         Some(ErrorClass::of(self.error()?, !self.redirects_disabled))
     }

@@ -31,7 +31,7 @@ pub(crate) struct Taped<B> {
 }
 
 /// One of the attempts that read a tape.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Reader(u32);
 
 impl Reader {

@@ -24,14 +24,10 @@ pub use self::{body::ResumeBody, from::ResumeFrom};
 use self::{
     from::Held,
     range::{Span, Version},
-    rest::{Again, Rest, Timeouts},
+    rest::{Again, OnResume, Rest, Timeouts},
     source::{SOURCE, Source, trace},
 };
-use crate::{
-    call::{WRITE_SILENCE, events::OnResume},
-    replay::Replayable,
-    stats::RetryStats,
-};
+use crate::{call::WRITE_SILENCE, replay::Replayable, stats::RetryStats};
 
 /// Asks for the rest of a GET's body when it fails or stalls, so that the caller reads one unbroken
 /// body. Put it above redirects and a [`RetryLayer`](crate::RetryLayer), and below decompression.

@@ -21,12 +21,8 @@ use super::{
     source::{Source, trace},
 };
 use crate::{
-    call::{
-        events::{self, OnResume},
-        neighbours::Resumed,
-        outcome,
-    },
-    error::{BoxFuture, Explained, RetryError, SharedError, TimedOut},
+    call::{logs, neighbours::Resumed, outcome},
+    error::{BoxFuture, DynError, Explained, RetryError, SharedError, TimedOut},
     host::lock,
     policy::{Attempt, Backoff, DefaultPolicy, Policy, Verdict, describe},
     replay::{Replayable, Replayer, RequestHead},
@@ -42,6 +38,8 @@ const MAX_BACKOFF: Duration = Duration::from_secs(5);
 const POOR_PART: (u64, Duration) = (16 * 1024, Duration::from_secs(1));
 /// After this many of those in a row, the next request waits.
 const FREE_POOR_PARTS: u32 = 3;
+
+pub(super) type OnResume = dyn Fn(u64, &DynError) + Send + Sync;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Timeouts {
@@ -128,7 +126,8 @@ impl<R: Send + 'static> Rest<R> {
     {
         let head = std::mem::replace(&mut again.head, RequestHead::of(&Request::new(())));
         let send = move |mut head: Parts, (offset, member), cause: SharedError| -> BoxFuture<_> {
-            events::resuming(on_resume.as_deref(), &head.uri, offset, &*cause);
+            logs::resuming(&head.uri, offset, &*cause);
+            on_resume.iter().for_each(|hook| hook(offset, &*cause));
             head.extensions.insert(Resumed { earlier: requests, cause });
             requests = requests.saturating_add(1);
             let response = again.send(head, member);

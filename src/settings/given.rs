@@ -58,5 +58,7 @@ impl RetrySettings {
         apply!(retries, attempt_timeout, deadline, base_delay, max_delay, jitter, retry_after);
         apply!(unsafe_methods, generate_idempotency_keys, redirects_disabled, replay_limit);
         apply!(no_budget, throttle, circuit_breaker, return_last_response, record_stats);
+        #[cfg(feature = "metrics")]
+        apply!(record_metrics);
     }
 }

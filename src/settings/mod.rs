@@ -34,6 +34,7 @@ pub(crate) struct Settings {
     pub(crate) circuit_breaker: bool,
     pub(crate) return_last_response: bool,
     pub(crate) record_stats: bool,
+    pub(crate) record_metrics: bool,
 }
 
 impl Default for Settings {
@@ -56,6 +57,7 @@ impl Default for Settings {
             circuit_breaker: false,
             return_last_response: false,
             record_stats: false,
+            record_metrics: false,
         }
     }
 }

@@ -1,24 +1,25 @@
 //! Step 5: ending the call with a reply, with an error, or because it was dropped.
 
-use std::time::Duration;
+use std::{mem, time::Duration};
 
 use tower::{BoxError, timeout::error::Elapsed};
 
-use super::{Call, Flight, Stop};
+use super::{Call, Stop};
 use crate::{
-    call::{
-        config::Config, drain::LAST_DRAIN, events, last::Last, leg::Leg, limits::TELLING_SILENCE,
-        opening::Opening, record::Record, transport::Reply,
-    },
-    error::{Details, Explained, RetryError, TimedOut},
-    policy::{Outcome, Verdict},
+    call::{last::Last, limits::TELLING_SILENCE, logs, meters, transport::Reply},
+    error::{Explained, RetryError, TimedOut},
+    host::Report,
+    policy::Outcome,
     replay::Replayer,
     stats::{RetryStats, StopReason},
     time::Time,
 };
 
+/// How long a call that has given up waits for the body of its last response.
+const LAST_DRAIN: Duration = Duration::from_secs(1);
+
 /// How a call that gave up ends.
-pub(in crate::call) enum End<R> {
+pub(crate) enum End<R> {
     Reply(R),
     /// The error still needs the body of the last response, which may take until then.
     Error(RetryError, Time),
@@ -26,19 +27,11 @@ pub(in crate::call) enum End<R> {
 
 impl Call {
     /// Ends the call with `reply`. The attempts that were still in flight have been dropped.
-    pub(in crate::call) fn deliver(
-        &mut self,
-        config: &Config,
-        reason: StopReason,
-        reply: &mut impl Reply,
-        now: Time,
-    ) {
-        for mut flight in std::mem::take(&mut self.flights) {
-            let overtaken = Explained::permanent("dropped, since another attempt succeeded");
-            let attempt = self.attempt(config, &flight, Outcome::Error(&*overtaken));
-            let summary =
-                Record::summarise(config, &attempt, &Verdict::Permanent, now - flight.sent);
-            self.record.attempt_overtaken(config, summary, flight.leg.name(&self.opening.head));
+    pub(crate) fn deliver(&mut self, reason: StopReason, reply: &mut impl Reply, now: Time) {
+        for leg in self.flights.drain(..) {
+            let error = Explained::permanent("dropped, since another attempt succeeded");
+            let attempt = leg.describe(self.opening.attempt(&self.config, Outcome::Error(&*error)));
+            self.record.attempt_overtaken(&self.config, &leg, &attempt, now);
         }
         let stats = self.close(reason, now);
         if stats.attempts > 1 || self.opening.limits.record_stats {
@@ -46,9 +39,8 @@ impl Call {
         }
     }
 
-    pub(in crate::call) fn give_up<R: Reply, B>(
+    pub(crate) fn give_up<R: Reply, B>(
         &mut self,
-        config: &Config,
         Stop(mut reason, mut source): Stop,
         last: &mut Last<R, R::Body>,
         body: &Replayer<B>,
@@ -60,18 +52,18 @@ impl Call {
         }
         let (limits, deadline) = (self.opening.limits, self.deadline());
         let past_deadline = reason == StopReason::Deadline && now >= deadline;
-        if self.newest_number() == 0 {
+        if self.requests() == 0 {
             // With no attempt to report, the hook hears of what kept the first from being sent.
-            last.set_error(match (source.take(), limits.deadline) {
+            last.error = Some(match (source.take(), limits.deadline) {
                 (Some(source), _) => source,
                 (_, Some(deadline)) if past_deadline => Box::new(TimedOut::Deadline(deadline)),
                 _ => Explained::permanent(reason.to_string()),
             });
         }
-        let stats = self.close(reason, now);
-        let attempt = self.previous_attempt(config, last.outcome());
-        if self.resumed.is_none() {
-            events::gave_up(config, limits.client, &attempt, &stats);
+        let (stats, attempt) = (self.close(reason, now), self.previous(last.outcome()));
+        if !self.is_resumed() {
+            logs::gave_up(limits.client, &attempt, &stats);
+            self.config.hooks.on_give_up.iter().for_each(|hook| hook(&attempt, &stats));
         }
         let timed_out = past_deadline || source.is_none() && attempt.is_timeout();
         if source.is_none()
@@ -84,43 +76,42 @@ impl Call {
         last.discard();
         let elapsed =
             |error: BoxError| if error.is::<TimedOut>() { Elapsed::new().into() } else { error };
-        let source = source.or_else(|| last.take_error().map(elapsed));
-        let retry_after = self.record.named_delay;
-        let details =
-            Details { stats, source, response: None, truncated: false, retry_after, timed_out };
-        End::Error(RetryError(Box::new(details)), deadline.min(now + LAST_DRAIN))
+        let mut error = RetryError::new(stats, source.or_else(|| last.error.take().map(elapsed)));
+        (error.0.retry_after, error.0.timed_out) = (self.record.named_delay, timed_out);
+        End::Error(error, deadline.min(now + LAST_DRAIN))
     }
 
     fn close(&mut self, reason: StopReason, now: Time) -> RetryStats {
-        let Opening { head, started, .. } = &self.opening;
-        let mut name = None;
-        for mut flight in self.flights.drain(..) {
-            name = flight.leg.name(head);
-            self.record.attempt_abandoned(name.as_deref());
+        self.is_over = true;
+        self.next.move_to_host(self.next.host);
+        let mut stats = self.record.close(now);
+        (stats.attempts, stats.reason) = (self.attempts, reason);
+        if self.opening.started != Time::LONG_AGO {
+            stats.elapsed = now - self.opening.started;
         }
-        let elapsed = if *started == Time::LONG_AGO { Duration::ZERO } else { now - *started };
-        let stats = self.record.close(reason, self.attempts, elapsed, now);
-        self.route.close();
-        self.record
-            .tell_end(head, &stats, self.resumed.is_some(), || name.or(self.route.name(head)));
+        if !self.is_resumed() {
+            meters::count_call(&self.config, self.next.name.as_deref(), reason);
+        }
+        self.config.hooks.on_end.iter().for_each(|hook| hook(&self.opening.head, &stats));
         stats
     }
 }
 
 impl Drop for Call {
     fn drop(&mut self) {
-        if self.flights.is_empty() && !self.record.is_watched() {
+        if self.is_over {
             return;
         }
         let now = Time::now();
-        for Flight { leg, sent, .. } in &mut self.flights {
+        for leg in mem::take(&mut self.flights) {
+            self.next = leg;
             // A host that never answers shows only in callers that leave.
-            if (leg.gauged.breaker || leg.member.is_some())
-                && self.stopwatch.silence_of(*sent, now) >= TELLING_SILENCE
+            if (self.config.settings.circuit_breaker || self.next.member.is_some())
+                && self.stopwatch.silence_of(self.next.sent, now) >= TELLING_SILENCE
             {
-                let name = |leg: &mut Leg| self.route.host_name(leg, &self.opening.head);
-                leg.report_to_health(&leg.silent_since(*sent), name, now);
+                self.tell_health(&Report { path: self.path, ..self.next.silent() }, now);
             }
+            self.record.attempt_abandoned(&self.config, &self.next);
         }
         self.close(StopReason::Cancelled, now);
     }

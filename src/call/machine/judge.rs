@@ -4,21 +4,17 @@ use std::time::Duration;
 
 use tower::BoxError;
 
-use super::{Call, Flight, Stop, TICK};
+use super::{Call, Stop, TICK};
 use crate::{
     call::{
-        events,
         limits::TELLING_SILENCE,
-        neighbours::Mirror,
-        opening::{Opening, classify},
-        record::Record,
-        route::report_on,
-        transport::{Inspect, Transport, outcome},
+        opening::classify,
+        transport::{Inspect, outcome},
     },
     error::TimedOut,
-    host::{LONGEST_WAIT, lock},
+    host::LONGEST_WAIT,
     policy::{Attempt, Outcome, Policy, Verdict, errors},
-    replay::{Reader, Replayer},
+    replay::Replayer,
     stats::{StopReason, WaitCause},
     time::Time,
 };
@@ -27,7 +23,7 @@ use crate::{
 const SPIN_LIMIT: u32 = 64;
 
 /// What follows an attempt.
-pub(in crate::call) enum Step {
+pub(crate) enum Step {
     Deliver(StopReason),
     /// Deliver its reply, unless another attempt succeeds.
     Hold,
@@ -38,56 +34,50 @@ pub(in crate::call) enum Step {
 impl Call {
     /// Takes the attempt at `index` out of flight: judges it, unless the policy has given its
     /// `verdict`, then records it, tells its host, and says what follows.
-    pub(in crate::call) fn attempt_ended<B>(
+    pub(crate) fn attempt_ended<B>(
         &mut self,
-        transport: &impl Transport,
+        policy: &impl Policy,
         index: usize,
         result: &Result<impl Inspect, BoxError>,
         verdict: Option<Verdict>,
         body: &Replayer<B>,
         now: Time,
-    ) -> (Step, Reader) {
-        let (config, outcome) = (transport.config(), outcome(result));
+    ) -> Step {
+        let (silence, outcome) = (self.land(index, body, now), outcome(result));
         let answered_by = result.as_ref().ok().and_then(Inspect::answered_by);
-        let (mut flight, silence) = self.land(index, body, now);
+        let (config, limits, is_alone) =
+            (&self.config, self.opening.limits, self.flights.is_empty());
 
-        let mut attempt = self.attempt(config, &flight, outcome);
+        let mut attempt = self.next.describe(self.opening.attempt(config, outcome));
         let verdict = verdict.unwrap_or_else(|| {
-            attempt.body_unread = self.flights.is_empty()
-                && outcome.is_clients_error()
-                && body.upload.seal_if_unread();
-            classify(transport, &attempt)
+            attempt.body_unread =
+                is_alone && outcome.is_clients_error() && body.upload.seal_if_unread();
+            classify(config, policy, &attempt)
         });
         // What no retry at one member can help, another member may.
         let member_is_unusable = matches!(verdict, Verdict::Permanent)
-            && flight.leg.member.is_some()
+            && self.next.member.is_some()
             && attempt.error().is_some_and(errors::is_unusable_host);
         let verdict = if member_is_unusable { Verdict::transient(&attempt) } else { verdict };
         let verdict = self.weigh_proof(verdict, &attempt, answered_by);
-        if verdict.is_transient() && self.flights.is_empty() {
+        if verdict.is_transient() && is_alone {
             body.upload.pause();
         }
 
-        let summary = Record::summarise(config, &attempt, &verdict, now - flight.sent);
-        let report =
-            report_on(config, &attempt, &verdict, answered_by, (flight.leg.path, flight.sent))
-                .filter(|_| !self.was_hasty(outcome, silence));
-        let Opening { head, limits, .. } = &self.opening;
-        let is_seen = self.attempts > 1 || limits.record_stats;
-        self.record.attempt_ended(config, summary, is_seen, || flight.leg.name(head));
-
+        let is_seen = self.attempts > 1 || limits.record_stats || config.hooks.on_end.is_some();
+        self.record.attempt_ended(config, &self.next, &attempt, &verdict, is_seen, now);
+        let report = self.report_on(&attempt, &verdict, answered_by);
+        let report = report.filter(|_| !self.was_hasty(outcome, silence));
         if outcome.is_answer() && !verdict.is_transient() && limits.exact_timeout().is_none() {
-            flight.leg.answered(silence, matches!(verdict, Verdict::Success), now);
+            self.tell_silence(silence, matches!(verdict, Verdict::Success), now);
         }
-        let refusal = self
-            .route
-            .attempt_ended(config, head, flight.leg, report, now)
-            .filter(|_| limits.retries > 0);
+        let refusal = self.tell_gates(report, now).filter(|_| limits.retries > 0);
         // To the throttle a refusal is a wait, and uses no retry.
         self.tries -= u32::from(refusal.is_some());
+        self.rejoin_group();
 
         let retry = match verdict {
-            _ if member_is_unusable && self.route.best_untried(now).is_none() => {
+            _ if member_is_unusable && self.best_untried(now).is_none() => {
                 Err(StopReason::Permanent)
             }
             Verdict::Transient { unprocessed, .. } => {
@@ -99,26 +89,21 @@ impl Call {
             }
             _ => Err(StopReason::Permanent),
         };
-        (self.step_after(transport, outcome, verdict, retry, now), flight.reader)
+        self.step_after(policy, outcome, verdict, retry, now)
     }
 
-    /// Removes the attempt at `index`, and says for how long its host had been silent.
-    fn land<B>(&mut self, index: usize, body: &Replayer<B>, now: Time) -> (Flight, Duration) {
-        let mut flight = self.flights.remove(index);
-        self.previous = flight.number;
-        self.route.credit_hedge(&mut flight.leg, flight.sent, now);
-        if let Some(member) = &flight.leg.member
-            && let Some(mirror) = self.opening.head.extensions().get::<Mirror>()
-        {
-            *lock(&mirror.answered) = Some(member.place);
-        }
+    /// Puts the attempt at `index` in place of any that was planned. Says for how long its host had
+    /// been silent.
+    fn land<B>(&mut self, index: usize, body: &Replayer<B>, now: Time) -> Duration {
+        self.next = self.flights.remove(index);
+        self.credit_member(now);
         let silence =
-            self.stopwatch.silence_before_answer(flight.sent, body.upload.progress(), now);
+            self.stopwatch.silence_before_answer(self.next.sent, body.upload.progress(), now);
         if let Some(oldest) = self.flights.first() {
             self.stopwatch.oldest_is_now(oldest.sent);
             body.upload.prefer(oldest.reader);
         }
-        (flight, silence)
+        silence
     }
 
     /// Settles whether a transient failure proves that the request was not processed.
@@ -126,12 +111,12 @@ impl Call {
         &self,
         mut verdict: Verdict,
         attempt: &Attempt<'_>,
-        answered_by: Option<&str>,
+        url: Option<&str>,
     ) -> Verdict {
         if let Verdict::Transient { unprocessed, .. } = &mut verdict {
             // What the second hop of a redirect says is no proof about the first.
             *unprocessed = (*unprocessed || self.opening.limits.repeat.trusts_refusal(attempt))
-                && !attempt.was_redirected(answered_by);
+                && !attempt.was_redirected(url);
         }
         verdict
     }
@@ -149,86 +134,76 @@ impl Call {
         unprocessed: bool,
         body: &Replayer<B>,
     ) -> Result<(), StopReason> {
-        let limits = &self.opening.limits;
-        match self.tries > limits.retries {
-            _ if !limits.repeat.allows(unprocessed) => Err(StopReason::UnsafeToRepeat),
-            true if self.has_skipped => Err(StopReason::BudgetExhausted),
-            true => Err(StopReason::RetriesExhausted),
-            false => body.check(),
+        match self.has_retries_left() {
+            _ if !self.opening.limits.repeat.allows(unprocessed) => Err(StopReason::UnsafeToRepeat),
+            false if self.has_skipped => Err(StopReason::BudgetExhausted),
+            false => Err(StopReason::RetriesExhausted),
+            true => body.check(),
         }
     }
 
     /// `retry` is what a retry would wait for, or why there can be none.
     fn step_after(
         &mut self,
-        transport: &impl Transport,
+        policy: &impl Policy,
         outcome: Outcome<'_>,
         verdict: Verdict,
         retry: Result<WaitCause, StopReason>,
         now: Time,
     ) -> Step {
-        let (config, is_answer) = (transport.config(), outcome.is_answer());
-        let reason = match (verdict, retry) {
+        let (is_answer, stop) = (outcome.is_answer(), |reason| Step::Stop(Stop(reason, None)));
+        let cause = match (verdict, retry) {
             (Verdict::Success, _) if is_answer => return Step::Deliver(StopReason::Success),
             (Verdict::Permanent, _) if is_answer => return Step::Hold,
             (Verdict::Stop(error), _) => return Step::Stop(Stop(StopReason::Policy, Some(error))),
             (_, Err(reason @ StopReason::UnsafeToRepeat)) if is_answer => {
                 return Step::Deliver(reason);
             }
-            (Verdict::Transient { .. }, _) if now >= self.deadline() => StopReason::Deadline,
-            (_, Err(reason)) => reason,
-            _ if matches!(outcome.timed_out(), Some(TimedOut::Silence(_))) => StopReason::Deadline,
-            (_, Ok(cause)) => match self.backoff(transport, outcome, cause, now) {
-                Some(delay) => {
-                    let must_sleep = self.attempts.is_multiple_of(SPIN_LIMIT);
-                    let delay = if must_sleep { delay.max(TICK) } else { delay };
-                    self.record.back_off(
-                        config,
-                        cause,
-                        delay,
-                        || self.route.name(&self.opening.head),
-                        now,
-                    );
-                    events::backing_off(config, &self.previous_attempt(config, outcome), delay);
-                    return Step::Backoff(now + delay);
-                }
-                None => self.out_of_time(cause),
-            },
+            (Verdict::Transient { .. }, _) if now >= self.deadline() => {
+                return stop(StopReason::Deadline);
+            }
+            (_, Err(reason)) => return stop(reason),
+            (_, Ok(cause)) => cause,
         };
-        Step::Stop(Stop(reason, None))
+        if let Some(TimedOut::Silence(_)) = outcome.timed_out() {
+            return stop(StopReason::Deadline);
+        }
+        let Some(mut delay) = self.backoff(policy, outcome, cause, now) else {
+            return stop(self.out_of_time(cause));
+        };
+        if self.attempts.is_multiple_of(SPIN_LIMIT) {
+            delay = delay.max(TICK);
+        }
+        self.record.back_off(&self.config, self.next.name.as_deref(), cause, delay, now);
+        if let Some(hook) = &self.config.hooks.on_retry {
+            hook(&self.previous(outcome), delay);
+        }
+        Step::Backoff(now + delay)
     }
 
     /// The wait before the next retry, unless it would reach the deadline.
     pub(super) fn backoff(
         &mut self,
-        transport: &impl Transport,
+        policy: &impl Policy,
         last: Outcome<'_>,
         cause: WaitCause,
         now: Time,
     ) -> Option<Duration> {
-        let (config, limits) = (transport.config(), &self.opening.limits);
-        let (settings, named) = (&config.settings, self.record.delay_for_retry);
+        let (settings, limits) = (&self.config.settings, &self.opening.limits);
         let left = match (limits.deadline, cause) {
             (Some(deadline), _) if deadline != Duration::MAX => self.deadline() - now,
             (_, WaitCause::Throttle) => LONGEST_WAIT,
             (Some(_), _) => Duration::MAX,
-            (None, _) => limits.default_deadline(settings).saturating_sub(self.waited),
+            (None, _) => limits.default_deadline(settings).saturating_sub(self.record.backoffs()),
         };
+        let named = self.record.delay_for_retry;
         let delay = match named.and_then(|named| self.backoff.named(settings, named, left)) {
             Some(delay) => delay,
             None => {
                 let proposed = self.backoff.exponential(settings);
-                transport.policy().backoff(&self.previous_attempt(config, last), proposed)
+                policy.backoff(&self.previous(last), proposed)
             }
         };
-        let failover = self.route.failover_in(
-            &self.opening.asking(config, self.attempts, self.tries, Duration::ZERO),
-            now,
-        );
-        let delay = failover.map_or(delay, |failover| failover.min(delay));
-        if cause == WaitCause::Backoff {
-            self.waited = self.waited.saturating_add(delay);
-        }
-        (delay < left).then_some(delay)
+        Some(delay.min(self.failover_in(now).unwrap_or(delay))).filter(|&delay| delay < left)
     }
 }

@@ -7,25 +7,38 @@
 //!   '---------- a backoff --------'
 //! ```
 //!
-//! Each step is a file. None of them polls, and none needs a runtime.
+//! Each step is a file. None of them polls, and none needs a runtime. Beside them, `gates` asks the
+//! host for `leave`, `reports` tells it what `judge` has found, and `members` is for groups.
 
-pub(super) mod end;
-pub(super) mod judge;
-pub(super) mod leave;
+mod end;
+mod gates;
+mod judge;
+mod leave;
+mod members;
+mod reports;
 mod send;
-pub(super) mod watch;
+mod watch;
 
-use std::time::Duration;
+use std::{
+    cell::OnceCell,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use tower::BoxError;
 
+use self::members::Grouped;
+pub(super) use self::{end::End, judge::Step, leave::Leave, watch::Watch};
+use super::{
+    config::Config,
+    leg::{Cause, Leg},
+    opening::Opening,
+    record::Record,
+    stopwatch::Stopwatch,
+};
 use crate::{
-    call::{
-        config::Config, connection::Connection, leg::Leg, neighbours::Resumed, opening::Opening,
-        record::Record, route::Route, stopwatch::Stopwatch,
-    },
-    policy::{Attempt, Backoff, Outcome},
-    replay::Reader,
+    host::{Origin, Path, Refusals},
+    policy::{Attempt, Backoff, Failure, Outcome},
     stats::StopReason,
     time::Time,
 };
@@ -36,63 +49,74 @@ const TICK: Duration = Duration::from_millis(1);
 pub(super) struct Stop(pub(super) StopReason, pub(super) Option<BoxError>);
 
 pub(super) struct Call {
+    config: Arc<Config>,
     opening: Opening,
-    resumed: Option<Resumed>,
-    /// How many attempts have been sent.
+    path: Path,
+    /// What tells the request's rate limit from the host's others, once that is needed.
+    tenant: OnceCell<u64>,
+    group: Option<Box<Grouped>>,
+
+    /// The attempts in flight, oldest first.
+    flights: Vec<Leg>,
+    /// The attempt that is planned. One that ends comes back here, and becomes its own retry.
+    next: Leg,
+
+    /// If it asks for the rest of a download, how many requests that has made.
+    earlier: u32,
+    /// How many attempts have been sent, and how many count against the retries.
     attempts: u32,
-    /// How many count against the retries.
     tries: u32,
+    refusals: Refusals,
     /// The budget has denied it a retry.
     has_skipped: bool,
-    /// The attempts in flight, oldest first.
-    flights: Vec<Flight>,
-    /// The number of the attempt that has last ended or fallen silent.
-    previous: u32,
-    /// Whether the policy allows a copy of the newest attempt, once it has been asked.
-    may_copy: Option<bool>,
+    /// This is the one call a minute whose copies need no token.
+    copies_freely: bool,
     was_silent: bool,
+    is_over: bool,
+
     stopwatch: Stopwatch,
     backoff: Backoff,
-    /// How much of the default deadline the backoffs have used.
-    waited: Duration,
-    route: Route,
     record: Record,
 }
 
-struct Flight {
-    number: u32,
-    sent: Time,
-    reader: Reader,
-    connection: Connection,
-    leg: Box<Leg>,
-}
-
 impl Call {
-    /// A call that has sent nothing. The rest of a download goes on with its count of attempts.
-    pub(super) fn new(config: &Config, opening: Opening, resumed: Option<Resumed>) -> Self {
+    /// A call that has sent nothing. After `earlier` requests of a download, it starts with a retry.
+    pub(super) fn new(config: &Arc<Config>, opening: Opening, earlier: u32) -> Self {
+        let origin = Origin::of_request(&opening.head);
+        let named = origin.map(Origin::key);
+        let group = Grouped::of(config, named, &opening.head);
+        let host = group.as_ref().map(|group| group.endpoints.key).or(named);
+        let cause = if earlier > 0 { Cause::Retry(Failure::Fault) } else { Cause::First };
+        let name = origin.map(Origin::name);
+        let mut next = Leg { cause, number: earlier, name, ..Leg::default() };
+        next.move_to_host(host.unwrap_or(config.unnamed_host));
+        let seed = config.next_seed.as_ref().map(|seed| seed.fetch_add(1, Relaxed));
         Self {
-            attempts: 0,
-            tries: resumed.is_some().into(),
-            flights: Vec::with_capacity(1),
-            previous: resumed.as_ref().map_or(0, |resumed| resumed.earlier),
-            has_skipped: false,
-            may_copy: None,
-            was_silent: false,
-            stopwatch: Stopwatch::default(),
-            backoff: Backoff::new(config.live.seed()),
-            waited: Duration::ZERO,
-            route: Route::new(config, &opening.head, resumed.is_some()),
-            record: Record::new(config),
+            config: config.clone(),
+            path: Path::of(&opening.head),
             opening,
-            resumed,
+            tenant: OnceCell::new(),
+            group,
+            flights: Vec::with_capacity(1),
+            next,
+            earlier,
+            attempts: 0,
+            tries: (earlier > 0).into(),
+            refusals: Refusals::default(),
+            has_skipped: false,
+            copies_freely: false,
+            was_silent: false,
+            is_over: false,
+            stopwatch: Stopwatch::default(),
+            backoff: Backoff::new(seed.unwrap_or_else(rand::random)),
+            record: Record::new(),
         }
     }
 
     /// A call whose plain first attempt is out.
-    pub(super) fn in_flight(config: &Config, opening: Opening) -> Self {
-        let (sent, mut call) = (opening.started, Self::new(config, opening, None));
-        let leg = call.route.take_leg();
-        call.take_off(Reader::FIRST, Connection::default(), leg, sent);
+    pub(super) fn in_flight(config: &Arc<Config>, opening: Opening) -> Self {
+        let mut call = Self::new(config, opening, 0);
+        call.take_off(call.opening.started);
         call
     }
 
@@ -107,45 +131,29 @@ impl Call {
         self.opening.deadline()
     }
 
-    /// The cause of the break, if this call asks for the rest of a download.
-    pub(super) fn resumes(&self) -> Option<&Resumed> {
-        self.resumed.as_ref()
+    pub(super) fn flights(&self) -> &[Leg] {
+        &self.flights
     }
 
-    pub(super) fn returns_last_response(&self, config: &Config) -> bool {
-        config.settings.return_last_response && self.resumed.is_none()
+    pub(super) fn returns_last_response(&self) -> bool {
+        self.config.settings.return_last_response && !self.is_resumed()
     }
 
-    pub(super) fn flights(&self) -> usize {
-        self.flights.len()
+    pub(super) fn is_resumed(&self) -> bool {
+        self.earlier > 0
     }
 
-    pub(super) fn number_in_flight(&self, index: usize) -> Option<u32> {
-        Some(self.flights.get(index)?.number)
+    fn has_retries_left(&self) -> bool {
+        self.tries <= self.opening.limits.retries
     }
 
-    /// The reader of the request body that no later one may leave behind.
-    pub(super) fn oldest_reader(&self) -> Option<Reader> {
-        Some(self.flights.first()?.reader)
-    }
-
-    fn newest_number(&self) -> u32 {
-        self.attempts.saturating_add(self.resumed.as_ref().map_or(0, |resumed| resumed.earlier))
-    }
-
-    fn attempt<'a>(
-        &'a self,
-        config: &'a Config,
-        flight: &'a Flight,
-        outcome: Outcome<'a>,
-    ) -> Attempt<'a> {
-        let (number, moved_to) = (flight.number, flight.leg.moved_to.as_deref());
-        Attempt { number, moved_to, ..self.opening.attempt(config, outcome) }
+    /// Whether another retry could follow the next attempt.
+    fn has_retries_to_spare(&self) -> bool {
+        self.tries < self.opening.limits.retries
     }
 
     /// The attempt that the next one follows.
-    fn previous_attempt<'a>(&'a self, config: &'a Config, outcome: Outcome<'a>) -> Attempt<'a> {
-        let (number, moved_to) = (self.previous, self.route.moved_to());
-        Attempt { number, moved_to, ..self.opening.attempt(config, outcome) }
+    fn previous<'a>(&'a self, outcome: Outcome<'a>) -> Attempt<'a> {
+        self.next.describe(self.opening.attempt(&self.config, outcome))
     }
 }

@@ -1,106 +1,113 @@
 //! Step 2: making an attempt's request, and sending it.
 
-use http::{Request, Uri, request::Parts};
+use std::{mem, sync::Arc};
 
-use super::{Call, Flight};
+use http::{Request, request::Parts};
+
+use super::Call;
 use crate::{
     call::{
-        config::Config, connection::Connection, events, leg::Leg, limits::Client,
-        neighbours::ResendCount,
+        limits::Client,
+        logs, meters,
+        neighbours::{HedgeLink, ResendCount},
     },
     error::BoxFuture,
+    host::{Origin, name_of},
     policy::Outcome,
-    replay::Reader,
+    replay::{Reader, RequestHead},
     time::Time,
 };
 
 impl Call {
     /// Makes `head` ready to send, or gives the hook's future that will.
-    pub(in crate::call) fn prepare(
-        &mut self,
-        config: &Config,
+    pub(crate) fn prepare(
+        &self,
         head: &mut Option<Box<Parts>>,
-        addressed: bool,
         last: Outcome<'_>,
     ) -> Option<BoxFuture<Parts>> {
-        let hook = config.hooks.prepare_retry.as_ref().filter(|_| head.is_none());
-        let made = head.get_or_insert_with(|| Box::new(self.opening.head.to_parts()));
-        if !addressed {
-            self.route.address(&mut made.uri);
+        let hook = self.config.hooks.prepare_retry.as_ref().filter(|_| head.is_none());
+        self.address(&mut head.get_or_insert_with(|| Box::new(self.opening.head.to_parts())).uri);
+        Some(hook?(*head.take()?, &self.previous(last)))
+    }
+
+    /// Follows the URI that the hook has left. Says whether the leave was another host's.
+    pub(crate) fn follow(&mut self, Parts { uri, .. }: &Parts) -> bool {
+        let host = Origin::of_uri(uri).map_or(self.config.unnamed_host, Origin::key);
+        let member = self.next.member.as_ref();
+        let is_moved = member.map_or(host != self.next.host, |member| !member.receives(uri));
+        if is_moved {
+            self.next.move_to_host(host);
         }
-        Some(hook?(*head.take()?, &self.previous_attempt(config, last)))
-    }
-
-    /// Moves the request's own `uri` to the member that has given leave, if one has.
-    pub(in crate::call) fn address(&self, uri: &mut Uri) {
-        self.route.address(uri);
-    }
-
-    /// Whether the hook has moved the attempt to a host whose leave it does not have.
-    pub(in crate::call) fn was_moved(&mut self, config: &Config, head: &Parts) -> bool {
-        self.route.follow(config, &head.uri)
+        is_moved
     }
 
     /// When the user's own code, a hook or a body factory, must have finished if it starts now.
-    pub(in crate::call) fn hook_deadline(&self, config: &Config, now: Time) -> Time {
+    pub(crate) fn hook_deadline(&self, now: Time) -> Time {
         match self.opening.limits.deadline {
             Some(_) => self.deadline(),
-            None => now + self.opening.limits.default_deadline(&config.settings),
+            None => now + self.opening.limits.default_deadline(&self.config.settings),
         }
     }
 
-    /// Notes that an attempt goes out, and gives its number. `last` is how the one before it went.
-    pub(in crate::call) fn sending<B>(
+    /// Notes that an attempt goes out. `last` is how the one before it went.
+    pub(crate) fn sending<B>(
         &mut self,
-        config: &Config,
         request: &mut Request<B>,
         last: Outcome<'_>,
         reader: Reader,
         now: Time,
-    ) -> u32 {
-        let (client, resends) = (self.opening.limits.client, self.newest_number());
+    ) {
+        let (client, resends) = (self.opening.limits.client, self.requests());
         if resends > 0 {
             let (wait, elapsed) = (self.record.take_wait(now), now - self.opening.started);
-            events::retrying(
-                client,
-                &self.previous_attempt(config, last),
-                request.uri(),
-                wait,
-                elapsed,
-            );
+            logs::retrying(client, &self.previous(last), request.uri(), wait, elapsed);
             request.extensions_mut().insert(ResendCount(resends));
         }
-        let mut leg =
-            self.route.sending(request, resends > 0 && config.hooks.prepare_retry.is_some(), now);
-        if self.resumed.is_some() {
-            events::resume_sent(config, || leg.name(&self.opening.head));
+        self.go_to_member(request.headers_mut());
+
+        let (config, leg) = (&self.config, &mut self.next);
+        if let Some(member) = &leg.member {
+            (leg.moved_to, leg.name) =
+                (Some(request.uri().clone().into()), Some(member.name.clone()));
+        } else if resends > 0 && config.hooks.prepare_retry.is_some() {
+            (leg.moved_to, leg.name) = (Some(request.uri().clone().into()), name_of(request.uri()));
         }
-        let was_silent = std::mem::take(&mut self.was_silent);
-        let connection = match client {
-            Client::Tower => config.live.connections.watch(request, was_silent),
-            _ => Connection::default(),
-        };
-        let number = self.take_off(reader, connection, leg, now);
-        events::sending(config, request, number);
+        if let Some(mut ticket) = leg.silence.take() {
+            // A copy's tokens are spent, however it ends.
+            ticket.report(false, None, now, |_, _, _| ());
+        }
+        if leg.member.is_some() || config.settings.record_metrics {
+            let link = Arc::new(HedgeLink::new(config, leg.member.as_deref()));
+            request.extensions_mut().insert(leg.hedge.insert(link).clone());
+        }
+        if self.earlier > 0 {
+            meters::count_resume(config, leg.name.as_deref());
+        }
+        if client == Client::Tower {
+            leg.connection = config.connections.watch(request, mem::take(&mut self.was_silent));
+        }
+        leg.reader = reader;
+        self.take_off(now);
+
+        if let Some(hook) = &self.config.hooks.on_request {
+            hook(&RequestHead::of(request), self.requests());
+        }
         // Last of all, so that no hook sees them.
-        let member = self.flights.last().and_then(|flight| flight.leg.member.as_ref());
+        let member = self.flights.last().and_then(|flight| flight.member.as_ref());
         if let Some(member) = member.filter(|it| it.has_headers() && it.receives(request.uri())) {
             member.set_headers(request.headers_mut());
         }
-        number
     }
 
-    pub(super) fn take_off(
-        &mut self,
-        reader: Reader,
-        connection: Connection,
-        leg: Box<Leg>,
-        now: Time,
-    ) -> u32 {
-        (self.attempts, self.tries, self.may_copy) = (self.attempts + 1, self.tries + 1, None);
+    pub(super) fn take_off(&mut self, now: Time) {
+        (self.attempts, self.tries) = (self.attempts + 1, self.tries + 1);
+        (self.next.number, self.next.sent, self.next.may_copy) = (self.requests(), now, None);
         self.stopwatch.sent(&self.opening.limits, self.flights.is_empty(), now);
-        let number = self.newest_number();
-        self.flights.push(Flight { number, sent: now, reader, connection, leg });
-        number
+        self.flights.push(mem::take(&mut self.next));
+    }
+
+    /// How many requests have been sent, those of its download included.
+    pub(super) fn requests(&self) -> u32 {
+        self.attempts.saturating_add(self.earlier)
     }
 }

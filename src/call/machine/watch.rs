@@ -7,16 +7,21 @@ use std::{
 
 use super::Call;
 use crate::{
-    call::{events, limits::Client, opening::classify, stopwatch::Reading, transport::Transport},
+    call::{
+        leg::{Cause, Leg},
+        limits::Client,
+        opening::classify,
+        stopwatch::Reading,
+    },
     error::TimedOut,
-    host::Answer,
-    policy::{Outcome, safety::is_upgrade},
+    host::Hold,
+    policy::{Outcome, Policy, safety::is_upgrade},
     replay::Replayer,
     time::Time,
 };
 
 /// What a look at the attempts in flight has found.
-pub(in crate::call) enum Watch {
+pub(crate) enum Watch {
     /// Nothing. Look again when woken, or at this time.
     Until(Time),
     /// The same, and a copy has leave to go.
@@ -27,29 +32,29 @@ pub(in crate::call) enum Watch {
 }
 
 impl Call {
-    pub(in crate::call) fn response_moved(&mut self, index: usize, now: Time) {
+    pub(crate) fn response_moved(&mut self, index: usize, now: Time) {
         if self.opening.limits.exact_timeout().is_none() {
             self.stopwatch.response_moved(self.flights[index].sent, now);
         }
     }
 
     /// Looks at the attempts in flight. `is_idle` says that no further attempt is planned.
-    pub(in crate::call) fn watch<B>(
+    pub(crate) fn watch<B>(
         &mut self,
-        transport: &impl Transport,
+        policy: &impl Policy,
         body: &Replayer<B>,
         is_idle: bool,
         cx: &Context<'_>,
         now: Time,
     ) -> Watch {
-        let (config, deadline) = (transport.config(), self.deadline());
+        let deadline = self.deadline();
         match self.flights.len() {
             0 => return Watch::Until(Time::NEVER),
             // The attempt that took the body's error has ended, and the others can only fail.
             _ if !is_idle && body.upload.has_failed() => return Watch::BodyFailed,
             _ if body.upload.failed_unnoticed(cx) => return Watch::BodyFailed,
             // A call in the queue for a copy is woken for its turn.
-            _ if is_idle && self.route.is_planning() => {}
+            _ if is_idle && self.next.cause == Cause::Copy => {}
             _ if now >= self.stopwatch.next_look.min(deadline) => {}
             _ => return Watch::Until(self.stopwatch.next_look.min(deadline)),
         }
@@ -58,14 +63,13 @@ impl Call {
         limits.is_read &= !is_upgrade(head.method(), head.headers());
         let slowness = match limits.client {
             Client::Operation { .. } => Duration::ZERO,
-            _ => self.flights[0].leg.slowness(now),
+            _ => self.config.gates().slowness(self.flights[0].host, self.path, now),
         };
         let reading = self.stopwatch.read(&limits, deadline, body.upload.progress(), slowness, now);
         if limits.client == Client::Tower && !matches!(reading, Reading::InTime) {
             self.was_silent = true;
-            self.flights
-                .iter_mut()
-                .for_each(|it| it.connection.went_silent(&config.live.connections));
+            let all = &self.config.connections;
+            self.flights.iter_mut().for_each(|flight| flight.connection.went_silent(all));
         }
         let until = self.stopwatch.next_look.min(deadline);
         match reading {
@@ -75,18 +79,21 @@ impl Call {
                 Watch::TimedOut(TimedOut::Operation(silence))
             }
             Reading::Overdue(silence) if is_idle && limits.is_copied() => {
-                match self.ask_to_copy(transport, body, TimedOut::Overdue(silence), cx.waker(), now)
-                {
-                    Ok(overdue) => Watch::Copy(overdue, until),
-                    Err(due) => Watch::Until(until.min(due)),
+                let overdue = TimedOut::Overdue(silence);
+                match self.ask_to_copy(policy, body, Outcome::Error(&overdue), cx.waker(), now) {
+                    Ok(()) => Watch::Copy(overdue, until),
+                    Err(Hold::Wait(due)) => Watch::Until(until.min(due)),
+                    Err(_) => self.drop_copy(until),
                 }
             }
-            _ if is_idle => {
-                self.route.drop_plan();
-                Watch::Until(until)
-            }
+            _ if is_idle => self.drop_copy(until),
             _ => Watch::Until(until),
         }
+    }
+
+    fn drop_copy(&mut self, until: Time) -> Watch {
+        self.next = Leg::default();
+        Watch::Until(until)
     }
 
     /// Operations never overlap. One that is overdue is dropped, if its retry would have as much
@@ -98,47 +105,35 @@ impl Call {
             && self.deadline() - now >= now - self.flights[0].sent
     }
 
-    /// Asks the policy and the host for a copy of a silent read, or says when to ask again.
+    /// Asks the policy and the host for a copy of the newest attempt, which is `overdue`.
     fn ask_to_copy<B>(
         &mut self,
-        transport: &impl Transport,
+        policy: &impl Policy,
         body: &Replayer<B>,
-        overdue: TimedOut,
+        overdue: Outcome<'_>,
         waker: &Waker,
         now: Time,
-    ) -> Result<TimedOut, Time> {
-        let (config, outcome) = (transport.config(), Outcome::Error(&overdue));
-        let newest = self.flights.last().expect("an attempt is silent");
-        if self.may_copy.is_none() {
-            self.may_copy =
-                Some(classify(transport, &self.attempt(config, newest, outcome)).is_transient());
+    ) -> Result<(), Hold> {
+        let may_retry = self.may_retry(false, body).is_ok() && body.can_overlap();
+        let silent = self.flights.last_mut().expect("an attempt is silent");
+        if silent.may_copy.is_none() {
+            let attempt = silent.describe(self.opening.attempt(&self.config, overdue));
+            silent.may_copy = Some(classify(&self.config, policy, &attempt).is_transient());
             // That counts against a member, but must not open a circuit: the host may only be slow.
-            newest.leg.report_to_member(&newest.leg.silent_since(newest.sent), now);
+            silent.tell_member(&self.config, &silent.silent(), now);
         }
-        if self.may_copy != Some(true)
-            || self.may_retry(false, body).is_err()
-            || !body.can_overlap()
-        {
-            self.route.drop_plan();
-            return Err(Time::NEVER);
+        if silent.may_copy != Some(true) || !may_retry {
+            return Err(Hold::Denied);
         }
-        self.previous = newest.number;
-        self.route.plan_copy(config, &newest.leg);
-        match self.ask(config, Duration::MAX, Some(waker), now).0 {
-            Answer::Go(_) => {
-                self.stopwatch.double();
-                events::backing_off(
-                    config,
-                    &self.previous_attempt(config, outcome),
-                    Duration::ZERO,
-                );
-                Ok(overdue)
-            }
-            Answer::Wait(until) => Err(until),
-            Answer::Denied(_) => {
-                self.route.drop_plan();
-                Err(Time::NEVER)
-            }
+        if self.next.cause != Cause::Copy {
+            self.next = silent.copy();
+            self.rejoin_group();
         }
+        self.ask_gates(Duration::MAX, Some(waker), now).map_err(|(hold, _)| hold)?;
+        self.stopwatch.double();
+        if let Some(hook) = &self.config.hooks.on_retry {
+            hook(&self.previous(overdue), Duration::ZERO);
+        }
+        Ok(())
     }
 }

@@ -45,9 +45,9 @@ impl RetryLayer<Grpc> {
             codes: Codes { retried: vec![Code::Unavailable], unprocessed: Vec::new() },
             idempotent: Vec::new(),
         };
-        let mut config = Config::default();
-        config.settings.pushback = true;
-        Self { setup: Setup { config, policy: Arc::new(policy) } }
+        let mut setup = Setup::new(policy);
+        setup.config_mut().settings.pushback = true;
+        Self { setup }
             .attempt_timeout(None)
             .deadline(None)
             .retry_after(RetryAfter::Strict)
@@ -147,7 +147,7 @@ where
     type Future = S::Future;
     type Reply = Response<R>;
 
-    fn config(&self) -> &Config {
+    fn config(&self) -> &Arc<Config> {
         &self.retry.setup.config
     }
 

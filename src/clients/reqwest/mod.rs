@@ -34,7 +34,7 @@ impl<P> RetryLayer<P> {
     /// Only then does a failure to connect prove that a request was not processed, which
     /// [`UnsafeMethods::WhenUnprocessed`](crate::UnsafeMethods::WhenUnprocessed) needs to know.
     pub fn redirects_disabled(mut self) -> Self {
-        self.setup.config.settings.redirects_disabled = true;
+        self.setup.config_mut().settings.redirects_disabled = true;
         self
     }
 }
