@@ -117,14 +117,7 @@ impl fmt::Display for RetryError {
     }
 }
 
-impl fmt::Debug for RetryError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RetryError")
-            .field("message", &self.to_string())
-            .field("stats", self.stats())
-            .finish_non_exhaustive()
-    }
-}
+debug_shows!(RetryError, |it| message: it.to_string(), stats: it.stats());
 
 impl Error for RetryError {
     fn source(&self) -> Option<&(dyn Error + 'static)> {

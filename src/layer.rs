@@ -1,7 +1,6 @@
 //! The layer and its settings.
 
 use std::{
-    fmt,
     hash::Hash,
     sync::{Arc, atomic::AtomicU64},
     time::{Duration, SystemTime},
@@ -335,12 +334,8 @@ impl<P> Clone for RetryLayer<P> {
     }
 }
 
-impl<P> fmt::Debug for RetryLayer<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RetryLayer")
-            .field("settings", &self.setup.config.settings)
-            .field("budget", &self.setup.config.budget)
-            .field("endpoints", &self.setup.config.endpoints)
-            .finish_non_exhaustive()
-    }
-}
+debug_shows!(RetryLayer<P>, |it|
+    settings: it.setup.config.settings,
+    budget: it.setup.config.budget,
+    endpoints: it.setup.config.endpoints
+);

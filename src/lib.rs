@@ -56,7 +56,7 @@
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 #[macro_use]
-mod accessors;
+mod macros;
 mod buffer;
 mod call;
 mod clients;

@@ -1,7 +1,6 @@
 //! The bytes that were read, and whatever follows them.
 
 use std::{
-    fmt,
     pin::Pin,
     task::{Context, Poll, ready},
 };
@@ -78,8 +77,4 @@ impl Body for BufferedBody {
     }
 }
 
-impl fmt::Debug for BufferedBody {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("BufferedBody").field("len", &self.data.len()).finish_non_exhaustive()
-    }
-}
+debug_shows!(BufferedBody, |it| len: it.data.len());

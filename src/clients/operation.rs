@@ -257,8 +257,4 @@ impl<P> Clone for Retrier<P> {
     }
 }
 
-impl<P> fmt::Debug for Retrier<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Retrier").finish_non_exhaustive()
-    }
-}
+debug_shows!(Retrier<P>);

@@ -1,7 +1,6 @@
 //! The tower service, and its futures.
 
 use std::{
-    fmt,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -175,20 +174,6 @@ impl<S: Clone, P> Clone for Retry<S, P> {
     }
 }
 
-impl<S, P> fmt::Debug for Retry<S, P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Retry").finish_non_exhaustive()
-    }
-}
-
-impl<S, F, B, R, P> fmt::Debug for ResponseFuture<S, F, B, R, P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ResponseFuture").finish_non_exhaustive()
-    }
-}
-
-impl<S, F, B, R, P> fmt::Debug for SendFuture<S, F, B, R, P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SendFuture").finish_non_exhaustive()
-    }
-}
+debug_shows!(Retry<S, P>);
+debug_shows!(ResponseFuture<S, F, B, R, P>);
+debug_shows!(SendFuture<S, F, B, R, P>);

@@ -4,7 +4,6 @@ mod delay;
 mod race;
 
 use std::{
-    fmt,
     sync::Arc,
     task::{Context, Poll},
     time::Duration,
@@ -194,14 +193,5 @@ where
     }
 }
 
-impl fmt::Debug for HedgeLayer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("HedgeLayer").field("rules", &self.0.rules).finish_non_exhaustive()
-    }
-}
-
-impl<S> fmt::Debug for Hedge<S> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Hedge").finish_non_exhaustive()
-    }
-}
+debug_shows!(HedgeLayer, |it| rules: it.0.rules);
+debug_shows!(Hedge<S>);

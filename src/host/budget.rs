@@ -1,6 +1,6 @@
 //! The public handle on what is known of hosts.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use super::{
     breaker::{Breaker, Guard},
@@ -215,12 +215,8 @@ impl HostState {
     }
 }
 
-impl fmt::Debug for Budget {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Budget")
-            .field("passes", &self.passes)
-            .field("patience", &self.patience)
-            .field("failing_hosts", &self.gates.health.len())
-            .finish()
-    }
-}
+debug_shows!(Budget, |it|
+    passes: it.passes,
+    patience: it.patience,
+    failing_hosts: it.gates.health.len()
+);

@@ -282,18 +282,5 @@ impl fmt::Display for Attempt<'_> {
     }
 }
 
-impl fmt::Debug for Attempt<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Attempt")
-            .field("number", &self.number)
-            .field("request", self.request)
-            .field("outcome", &self.to_string())
-            .finish()
-    }
-}
-
-impl fmt::Debug for ResponseHead<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ResponseHead").field("status", &self.status).finish_non_exhaustive()
-    }
-}
+debug_shows!(Attempt<'a>, |it| number: it.number, request: it.request, outcome: it.to_string());
+debug_shows!(ResponseHead<'a>, |it| status: it.status);

@@ -1,6 +1,6 @@
 //! Bodies that are made afresh for each attempt.
 
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
 use http::{Request, request::Builder};
 use tower::BoxError;
@@ -56,8 +56,4 @@ impl<B> Clone for BodyFactory<B> {
     }
 }
 
-impl<B> fmt::Debug for BodyFactory<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("BodyFactory").finish_non_exhaustive()
-    }
-}
+debug_shows!(BodyFactory<B>);

@@ -3,7 +3,7 @@
 //! Cloning a `HeaderMap` allocates for every fresh value, and nearly every call succeeds at once.
 //! So the URI and headers are packed into one flat buffer, and decoded only when someone looks.
 
-use std::{fmt, sync::OnceLock};
+use std::sync::OnceLock;
 
 use http::{
     Extensions, HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, Version, request::Parts,
@@ -200,11 +200,4 @@ impl<B> From<&Request<B>> for RequestHead {
     }
 }
 
-impl fmt::Debug for RequestHead {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RequestHead")
-            .field("method", &self.method)
-            .field("host", &self.uri().host())
-            .finish_non_exhaustive()
-    }
-}
+debug_shows!(RequestHead, |it| method: it.method, host: it.uri().host());

@@ -87,11 +87,7 @@ impl<B> Drop for Recorded<B> {
     }
 }
 
-impl<B> fmt::Debug for Recorded<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Recorded").finish_non_exhaustive()
-    }
-}
+debug_shows!(Recorded<B>);
 
 fn abandoned() -> BoxError {
     Explained::permanent("this attempt's request body was abandoned")

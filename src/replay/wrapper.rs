@@ -1,7 +1,6 @@
 //! A replayable box for any body.
 
 use std::{
-    fmt,
     pin::Pin,
     sync::{Mutex, PoisonError},
     task::{Context, Poll},
@@ -57,11 +56,7 @@ impl Body for ReplayBody {
     }
 }
 
-impl fmt::Debug for ReplayBody {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ReplayBody").finish_non_exhaustive()
-    }
-}
+debug_shows!(ReplayBody);
 
 pin_project_lite::pin_project! {
     /// `BodyExt::map_frame` would lose the size hint, and so change the framing.

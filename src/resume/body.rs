@@ -1,7 +1,7 @@
 //! The one unbroken body that the caller reads.
 
 use std::{
-    fmt, io,
+    io,
     pin::Pin,
     task::{Context, Poll, ready},
     time::Duration,
@@ -300,8 +300,4 @@ fn stalled(limit: Duration) -> BoxError {
     io::Error::new(io::ErrorKind::TimedOut, silence).into()
 }
 
-impl<R> fmt::Debug for ResumeBody<R> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ResumeBody").field("resumes", &self.resumes).finish_non_exhaustive()
-    }
-}
+debug_shows!(ResumeBody<R>, |it| resumes: it.resumes);

@@ -70,11 +70,7 @@ impl ResumeFrom {
     }
 }
 
-impl std::fmt::Debug for ResumeFrom {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("ResumeFrom").field("offset", &self.offset).finish_non_exhaustive()
-    }
-}
+debug_shows!(ResumeFrom, |it| offset: it.offset);
 
 /// Bytes that the caller holds, whose rest has been asked for.
 pub(super) struct Held {

@@ -9,7 +9,6 @@ mod source;
 
 use std::{
     error::Error,
-    fmt,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -186,11 +185,4 @@ where
     }
 }
 
-impl fmt::Debug for ResumeLayer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ResumeLayer")
-            .field("stall_timeout", &self.timeouts.stall)
-            .field("patience", &self.timeouts.patience)
-            .finish_non_exhaustive()
-    }
-}
+debug_shows!(ResumeLayer, |it| stall_timeout: it.timeouts.stall, patience: it.timeouts.patience);
