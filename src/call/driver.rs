@@ -11,7 +11,7 @@ use pin_project_lite::pin_project;
 use tower::BoxError;
 
 use super::{
-    limits::Limits,
+    limits::{Client, Limits},
     machine::Call,
     neighbours::{Resumed, response_frames},
     ongoing::{Driving, Ongoing},
@@ -22,6 +22,7 @@ use crate::{
     error::RetryError,
     policy::{Policy, Verdict},
     replay::{Reader, Replayer, RequestHead},
+    settings::RetryOptions,
     time::{Time, Timer},
 };
 
@@ -47,27 +48,29 @@ enum Stage<F, B, R, D> {
 
 impl<T: Transport> Driver<T, T::Future, T::Body, T::Reply, <T::Reply as Reply>::Body> {
     /// Opens a call. If nothing is in the way, its first attempt goes out at once. `ready` says
-    /// whether the transport is ready.
+    /// whether the transport is.
     #[inline(always)]
     pub(crate) fn open(
         mut transport: T,
-        mut limits: Limits,
+        client: Client,
+        options: &RetryOptions,
         mut request: Request<T::Body>,
-        ready: impl FnOnce(&mut T) -> Poll<Result<(), BoxError>>,
+        ready: Poll<Result<(), BoxError>>,
     ) -> Self {
+        let settings = &transport.config().settings;
+        let mut limits = Limits::new(client, settings, options, &mut request);
         let resumed = request.extensions_mut().remove::<Resumed>();
         let head = RequestHead::of(&request);
         let replay = (limits.may_retry() || resumed.is_some())
             .then(|| transport.policy().clone_body(&head, request.body()));
-        let replay_limit = transport.config().settings.replay_limit;
-        let body = Replayer::new(&head, request.body_mut(), replay.flatten(), replay_limit);
+        let body =
+            Replayer::new(&head, request.body_mut(), replay.flatten(), settings.replay_limit);
         if limits.exact_timeout().is_some() {
             body.upload.time_every_frame();
         }
         let resumed = resumed.filter(|_| body.check().is_ok());
         limits.retries = if resumed.is_some() { 1 } else { limits.retries };
-        let (opening, ready) =
-            (Opening { head, limits, started: Time::LONG_AGO }, ready(&mut transport));
+        let opening = Opening { head, limits, started: Time::LONG_AGO };
 
         let is_plain = resumed.is_none() && opening.is_plain(transport.config());
         let (slot, stage) = if is_plain && matches!(ready, Poll::Ready(Ok(()))) {

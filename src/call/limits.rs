@@ -27,11 +27,11 @@ pub(crate) enum Client {
     #[cfg(any(feature = "grpc", feature = "reqwest"))]
     Opaque,
     /// Not HTTP. Dropping it may do harm, so it has default timeouts only if they are retried.
-    Operation { retry_timeouts: bool },
+    Operation { retry_timeouts: bool, with_stats: bool },
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Limits {
+pub(super) struct Limits {
     pub(super) client: Client,
     pub(super) retries: u32,
     pub(super) repeat: Repeat,
@@ -44,13 +44,13 @@ pub(crate) struct Limits {
     pub(super) has_own_deadline: bool,
     /// The host must hear if the caller leaves an attempt that is silent.
     breaker: bool,
-    pub(crate) record_stats: bool,
+    pub(super) record_stats: bool,
 }
 
 impl Limits {
     /// Also gives the request its idempotency key, since that decides whether it may be repeated.
     #[inline]
-    pub(crate) fn new<B>(
+    pub(super) fn new<B>(
         client: Client,
         settings: &Settings,
         options: &RetryOptions,
@@ -69,7 +69,10 @@ impl Limits {
             deadline: options.deadline.or(settings.deadline),
             has_own_deadline: options.deadline.is_some(),
             breaker: settings.circuit_breaker,
-            record_stats: settings.record_stats,
+            record_stats: match client {
+                Client::Operation { with_stats, .. } => with_stats,
+                _ => settings.record_stats,
+            },
         };
         if !limits.has_default_timeouts() {
             limits.attempt_timeout.get_or_insert(Duration::MAX);
@@ -79,7 +82,7 @@ impl Limits {
 
     #[inline]
     fn has_default_timeouts(&self) -> bool {
-        self.client != Client::Operation { retry_timeouts: false }
+        !matches!(self.client, Client::Operation { retry_timeouts: false, .. })
     }
 
     #[inline]

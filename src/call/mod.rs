@@ -23,6 +23,6 @@ pub use self::neighbours::ResendCount;
 pub(crate) use self::{
     config::{Config, Predicate, Setup},
     driver::Driver,
-    limits::{Client, Limits, WRITE_SILENCE},
-    transport::{Inspect, Reply, ServiceTransport, Transport, outcome, take_ready},
+    limits::{Client, WRITE_SILENCE},
+    transport::{HasPolicy, Inspect, Reply, ServiceTransport, Transport, outcome, take_ready},
 };

@@ -91,6 +91,18 @@ pub(crate) fn take_ready<S: Clone>(service: &mut S) -> S {
     std::mem::replace(service, clone)
 }
 
+/// What stands in a layer's place for a policy. gRPC's is none itself, so that its layer can be a
+/// service of another kind.
+pub(crate) trait HasPolicy {
+    fn policy(&self) -> &impl Policy;
+}
+
+impl<P: Policy> HasPolicy for P {
+    fn policy(&self) -> &impl Policy {
+        self
+    }
+}
+
 /// A tower service as the transport of one call. `C` points to the layer's setup.
 pub(crate) struct ServiceTransport<C, S, B, P> {
     setup: C,
@@ -110,7 +122,7 @@ where
     C: Deref<Target = Setup<P>>,
     S: Service<Request<B>, Response: Reply, Error: Into<BoxError>> + Clone,
     B: Replayable,
-    P: Policy,
+    P: HasPolicy,
 {
     type Body = B;
     type Future = S::Future;
@@ -123,7 +135,7 @@ where
 
     #[inline]
     fn policy(&self) -> &impl Policy {
-        &*self.setup.policy
+        self.setup.policy.policy()
     }
 
     #[inline]

@@ -1,6 +1,6 @@
 //! Retries any async operation with the same loop as a request.
 
-use std::{error::Error, fmt, future::poll_fn, pin::pin, sync::Arc, task::Poll, time::Duration};
+use std::{error::Error, fmt, pin::pin, sync::Arc, task::Poll, time::Duration};
 
 use bytes::Bytes;
 use http::{Request, Response};
@@ -8,7 +8,7 @@ use http_body_util::Empty;
 use tower::BoxError;
 
 use crate::{
-    call::{Client, Config, Driver, Inspect, Limits, Reply, Setup, Transport},
+    call::{Client, Config, Driver, Inspect, Reply, Setup, Transport},
     error::RetryError,
     layer::RetryLayer,
     policy::{Attempt, DefaultPolicy, Outcome, Policy, Verdict},
@@ -96,21 +96,20 @@ impl<P: Policy> Retrier<P> {
         &self,
         operation: impl FnMut() -> F,
         is_transient: impl Fn(&E) -> V,
-        stats: bool,
+        with_stats: bool,
     ) -> Result<Done<T>, OperationError<E>>
     where
         F: Future<Output = Result<T, E>>,
         E: fmt::Display,
         V: Into<Verdict>,
     {
-        let (mut request, options) = (Request::new(Empty::new()), RetryOptions::new());
-        let client = Client::Operation { retry_timeouts: self.retry_timeouts };
-        let mut limits = Limits::new(client, &self.setup.config.settings, &options, &mut request);
-        limits.record_stats = stats;
+        let client = Client::Operation { retry_timeouts: self.retry_timeouts, with_stats };
+        let (options, request) = (RetryOptions::new(), Request::default());
         let operation =
             Operation { operation, judge: Judge { retrier: self, is_transient, last: None } };
-        let mut driver = pin!(Driver::open(operation, limits, request, |_| Poll::Ready(Ok(()))));
-        let result = poll_fn(|cx| driver.as_mut().poll(cx)).await;
+        let mut driver =
+            pin!(Driver::open(operation, client, &options, request, Poll::Ready(Ok(()))));
+        let result = driver.as_mut().await;
         result.map_err(|outcome| OperationError {
             last: driver.transport().judge.last.take(),
             outcome,

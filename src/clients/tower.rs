@@ -12,7 +12,7 @@ use pin_project_lite::pin_project;
 use tower::{BoxError, Layer, Service};
 
 use crate::{
-    call::{Client, Driver, Limits, ServiceTransport, Setup, Transport, take_ready},
+    call::{Client, Driver, ServiceTransport, Setup, Transport, take_ready},
     error::RetryError,
     layer::RetryLayer,
     policy::{DefaultPolicy, Policy},
@@ -77,21 +77,12 @@ where
     }
 
     #[inline]
-    fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        let limits = limits(&self.setup, &mut request);
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let options = RetryOptions::of(request.extensions());
         let http = Http::new(self.setup.clone(), take_ready(&mut self.inner));
-        ResponseFuture { driver: Driver::open(http, limits, request, |_| Poll::Ready(Ok(()))) }
+        let driver = Driver::open(http, Client::Tower, &options, request, Poll::Ready(Ok(())));
+        ResponseFuture { driver }
     }
-}
-
-#[inline]
-fn limits<B, P>(setup: &Setup<P>, request: &mut Request<B>) -> Limits {
-    Limits::new(
-        Client::Tower,
-        &setup.config.settings,
-        &RetryOptions::of(request.extensions()),
-        request,
-    )
 }
 
 #[cold]
@@ -155,13 +146,13 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut state = self.project().state;
         loop {
-            let (retry, mut request) = match state.as_mut().project() {
+            let (retry, request) = match state.as_mut().project() {
                 Sending::Sent { driver } => return driver.poll(cx),
                 Sending::Unsent { call } => call.take().expect("polled after a panic"),
             };
-            let (limits, http) =
-                (limits(&retry.setup, &mut request), Http::new(retry.setup, retry.inner));
-            let driver = Driver::open(http, limits, request, |http| http.poll_ready(cx));
+            let mut http = Http::new(retry.setup, retry.inner);
+            let (ready, options) = (http.poll_ready(cx), RetryOptions::of(request.extensions()));
+            let driver = Driver::open(http, Client::Tower, &options, request, ready);
             state.set(SendState::Sent { driver });
         }
     }

@@ -291,6 +291,27 @@ async fn grpc_timeout_is_the_deadline_and_is_true_on_each_attempt() {
     );
 }
 
+#[tokio::test(start_paused = true)]
+async fn grpc_timeout_is_read_and_written_in_every_unit() {
+    for (given, lasts, left) in [
+        ("99000000n", ms(99), "89000000n"),
+        ("200000u", ms(200), "190000u"),
+        ("200000m", secs(200), "199990m"),
+        ("200000S", secs(200_000), "199999S"),
+        ("2M", secs(120), "119990m"),
+        ("30000H", secs(108_000_000), "1799999M"),
+    ] {
+        let server = mock([unavailable(), hang()]);
+        scripted(&server, Some(given)).await.unwrap_err();
+        assert_eq!(server.headers("grpc-timeout"), [given, left]);
+        assert_eq!(server.elapsed(), lasts);
+    }
+    for invalid in ["", "S", "5", "5s", "+5S", "-5S", "1.5S", "123456789n", "5 S"] {
+        let server = mock([status(200).after(secs(60))]);
+        assert!(scripted(&server, Some(invalid)).await.is_ok(), "{invalid} is no deadline");
+    }
+}
+
 fn call() -> Request<tonic::body::Body> {
     request(Method::POST, "/test.Echo/Say", tonic::body::Body::new(Full::from("message")))
 }

@@ -13,12 +13,12 @@ use std::{
 
 use http::{Request, Response};
 use tonic::{Code, Status, body::Body};
-use tower::{BoxError, Service, timeout::error::Elapsed};
+use tower::{BoxError, Service, ServiceExt, timeout::error::Elapsed};
 
 use self::policy::Codes;
 use super::tower::{Retry, not_ready};
 use crate::{
-    call::{Client, Config, Driver, Limits, ResendCount, Setup, Transport, take_ready},
+    call::{Client, Driver, HasPolicy, ResendCount, ServiceTransport, Setup, take_ready},
     error::RetryError,
     layer::RetryLayer,
     policy::Policy,
@@ -107,7 +107,7 @@ where
         self.inner.poll_ready(cx).map_err(|error| into_status(not_ready(error)))
     }
 
-    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
         let (settings, grpc) = (&self.setup.config.settings, &*self.setup.policy);
         let timeout = timeout::of(request.headers());
         let mut options = RetryOptions::of(request.extensions());
@@ -115,74 +115,41 @@ where
         options.deadline = timeout.filter(|&timeout| timeout < limit).or(options.deadline);
         options.safe_to_repeat =
             options.safe_to_repeat.or(grpc.is_idempotent(request.uri().path()).then_some(true));
-        let limits = Limits::new(Client::Opaque, settings, &options, &mut request);
-
-        let deadline = Some(options.deadline.unwrap_or(limit)).filter(|&it| it != Duration::MAX);
-        let channel = Channel {
-            retry: Retry { inner: take_ready(&mut self.inner), setup: self.setup.clone() },
-            deadline: deadline.map_or(Time::NEVER, |d| Time::now() + d),
-        };
-        let driver = Driver::open(channel, limits, request, |_| Poll::Ready(Ok(())));
+        let limit = options.deadline.unwrap_or(limit);
+        let deadline = if limit == Duration::MAX { Time::NEVER } else { Time::now() + limit };
+        let channel = take_ready(&mut self.inner)
+            .map_request(move |request| tell_server(request, deadline))
+            .map_err(Into::into)
+            .map_result(move |result| check_deadline(result?, deadline));
+        let channel = ServiceTransport::new(self.setup.clone(), channel);
+        let driver = Driver::open(channel, Client::Opaque, &options, request, Poll::Ready(Ok(())));
         Box::pin(futures_util::TryFutureExt::map_err(driver, into_status))
     }
 }
 
-struct Channel<S> {
-    retry: Retry<S, Grpc>,
-    deadline: Time,
-}
-
-impl<S> Channel<S> {
-    fn time_left(&self) -> Option<Duration> {
-        (self.deadline != Time::NEVER).then(|| self.deadline - Time::now())
-    }
-}
-
-impl<S, R> Transport for Channel<S>
-where
-    S: Service<Request<Body>, Response = Response<R>, Error: Into<BoxError>> + Clone,
-    R: http_body::Body,
-{
-    type Body = Body;
-    type Future = S::Future;
-    type Reply = Response<R>;
-
-    fn config(&self) -> &Arc<Config> {
-        &self.retry.setup.config
-    }
-
+impl HasPolicy for Grpc {
     fn policy(&self) -> &impl Policy {
-        &self.retry.setup.policy.codes
+        &self.codes
     }
+}
 
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
-        self.retry.inner.poll_ready(cx).map_err(Into::into)
+/// Tells the server how many attempts came before this one, and how much time is left.
+fn tell_server(mut request: Request<Body>, deadline: Time) -> Request<Body> {
+    if let Some(&ResendCount(earlier)) = request.extensions().get() {
+        _ = request.headers_mut().try_insert("grpc-previous-rpc-attempts", earlier.into());
     }
+    if deadline != Time::NEVER {
+        timeout::tell(request.headers_mut(), deadline - Time::now());
+    }
+    request
+}
 
-    fn release_readiness(&mut self) {
-        self.retry.inner = self.retry.inner.clone();
+/// A tonic server enforces `grpc-timeout` too, and calls it CANCELLED if it is the quicker.
+fn check_deadline<R>(response: Response<R>, deadline: Time) -> Result<Response<R>, BoxError> {
+    if policy::code(response.headers()) == Some(Code::Cancelled) && Time::now() >= deadline {
+        return Err(Elapsed::new().into());
     }
-
-    fn send(&mut self, mut request: Request<Body>) -> S::Future {
-        if let Some(&ResendCount(earlier)) = request.extensions().get() {
-            _ = request.headers_mut().try_insert("grpc-previous-rpc-attempts", earlier.into());
-        }
-        if let Some(left) = self.time_left() {
-            timeout::tell(request.headers_mut(), left);
-        }
-        self.retry.inner.call(request)
-    }
-
-    fn receive(&mut self, output: Result<Response<R>, S::Error>) -> Result<Response<R>, BoxError> {
-        let response = output.map_err(Into::into)?;
-        // A tonic server enforces `grpc-timeout` too, and calls it CANCELLED if it is the quicker.
-        if self.time_left() == Some(Duration::ZERO)
-            && policy::code(response.headers()) == Some(Code::Cancelled)
-        {
-            return Err(Elapsed::new().into());
-        }
-        Ok(response)
-    }
+    Ok(response)
 }
 
 fn into_status(error: RetryError) -> Status {

@@ -18,7 +18,7 @@ use tower_http::follow_redirect::RequestUri;
 use self::translate::to_http;
 use crate::{
     buffer::BufferResponseLayer,
-    call::{Client, Driver, Limits, ServiceTransport, Setup},
+    call::{Client, Driver, ServiceTransport, Setup},
     error::RetryError,
     layer::RetryLayer,
     policy::Policy,
@@ -65,7 +65,7 @@ where
     P: Policy,
     S: Attempts,
 {
-    let (mut request, timeout, service) = match translated {
+    let (request, timeout, service) = match translated {
         Ok(translated) => translated,
         Err(error) => {
             let error = RetryError::before_call(StopReason::Permanent, error.without_url().into());
@@ -74,10 +74,9 @@ where
     };
     let mut options = RetryOptions::of(request.extensions());
     options.attempt_timeout = options.attempt_timeout.or(timeout);
-    let limits = Limits::new(Client::Opaque, &setup.config.settings, &options, &mut request);
     let transport = ServiceTransport::new(setup, service.map_err(translate::without_url));
-    let ready = |_: &mut _| if is_ready { Poll::Ready(Ok(())) } else { Poll::Pending };
-    Either::Left(Driver::open(transport, limits, request, ready))
+    let ready = if is_ready { Poll::Ready(Ok(())) } else { Poll::Pending };
+    Either::Left(Driver::open(transport, Client::Opaque, &options, request, ready))
 }
 
 async fn buffer(

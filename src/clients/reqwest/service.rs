@@ -8,12 +8,9 @@ use std::{
 use futures_util::TryFutureExt;
 use http::Extensions;
 use reqwest::{Request, Response};
-use tower::{BoxError, Service};
+use tower::{BoxError, Service, ServiceExt};
 
-use super::{
-    Translated, buffer, resume, retry,
-    translate::{AsHttp, Translator},
-};
+use super::{Attempts, Translated, buffer, resume, retry, translate::Translator};
 use crate::{
     buffer::BufferResponse,
     call::take_ready,
@@ -26,9 +23,12 @@ use crate::{
 
 type Retrying = Pin<Box<dyn Future<Output = Result<Response, RetryError>> + Send>>;
 
-fn translate<S>(request: Request, inner: S) -> Translated<AsHttp<S>> {
-    let (request, translator) = Translator::new(request, &Extensions::new())?;
-    Ok((request, translator.timeout, AsHttp { inner, translator }))
+fn translate<S>(request: Request, inner: S) -> Translated<impl Attempts + use<S>>
+where
+    S: Service<Request, Response = Response, Error: Into<BoxError>, Future: Send> + Clone + Send,
+{
+    let (request, mut translator) = Translator::new(request, &Extensions::new())?;
+    Ok((request, translator.timeout, inner.filter(move |request| translator.translate(request))))
 }
 
 impl<S, P> Retry<S, P>

@@ -1,17 +1,10 @@
 //! Between reqwest's requests and responses and `http`'s, with nothing lost.
 
-use std::{
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::time::Duration;
 
-use futures_util::{
-    TryFutureExt,
-    future::{Either, MapErr, Ready},
-};
 use http::{Extensions, Request, Uri};
 use reqwest::{Body, Response, ResponseBuilderExt, Url};
-use tower::{BoxError, Service};
+use tower::BoxError;
 
 use crate::{
     call::{Inspect, Reply},
@@ -76,35 +69,6 @@ fn is_same(url: &Url, uri: &Uri) -> bool {
     uri.scheme_str() == Some(url.scheme())
         && uri.authority().map(|a| a.as_str()) == Some(url.authority())
         && uri.path() == url.path()
-}
-
-/// A service for reqwest's requests, as one for the attempts of a single `http` request.
-#[derive(Clone)]
-pub(super) struct AsHttp<S> {
-    pub(super) inner: S,
-    pub(super) translator: Translator,
-}
-
-impl<S> Service<Request<Body>> for AsHttp<S>
-where
-    S: Service<reqwest::Request, Error: Into<BoxError>>,
-{
-    type Response = S::Response;
-    type Error = BoxError;
-    type Future =
-        Either<MapErr<S::Future, fn(S::Error) -> BoxError>, Ready<Result<S::Response, BoxError>>>;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
-        self.inner.poll_ready(cx).map_err(Into::into)
-    }
-
-    #[inline]
-    fn call(&mut self, request: Request<Body>) -> Self::Future {
-        match self.translator.translate(request) {
-            Ok(request) => Either::Left(self.inner.call(request).map_err(Into::into as _)),
-            Err(error) => Either::Right(futures_util::future::err(error.into())),
-        }
-    }
 }
 
 /// The URL travels in the extensions, where reqwest looks for it on the way back.

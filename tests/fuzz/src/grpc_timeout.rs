@@ -4,10 +4,12 @@
 mod timeout;
 
 libfuzzer_sys::fuzz_target!(|input: (u32, &[u8])| {
-    let Some(whole) = input.1.try_into().ok().and_then(|value| timeout::parse(&value)) else {
-        return;
-    };
+    let mut headers = http::HeaderMap::new();
+    headers.extend(input.1.try_into().ok().map(|value| ("grpc-timeout".parse().ok(), value)));
+    let Some(whole) = timeout::of(&headers) else { return };
     let left = whole.saturating_sub(std::time::Duration::from_nanos(input.0.into()));
-    let written = timeout::parse(&timeout::format(left).unwrap()).unwrap();
+    headers.clear();
+    timeout::tell(&mut headers, left);
+    let written = timeout::of(&headers).unwrap();
     assert!(written <= left && left - written <= left / 10_000);
 });

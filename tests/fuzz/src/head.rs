@@ -1,5 +1,9 @@
 #![no_main]
 
+#[macro_use]
+#[allow(unused_macros)]
+#[path = "../../../src/macros.rs"]
+mod macros;
 #[path = "../../../src/replay/head.rs"]
 mod head;
 
