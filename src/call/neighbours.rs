@@ -69,18 +69,18 @@ impl HedgeLink {
         self.config.endpoints.as_ref().filter(|_| self.first.is_some_and(|first| first.0 == host))
     }
 
-    /// A member for the second copy, and another one if it can be. A hedge changes only the origin,
-    /// so it neither leaves nor goes to a member with a prefix or headers.
-    pub(crate) fn other_member(&self, host: Key) -> Option<Lease> {
+    /// Counts a second copy to `host`, and moves its `uri` to another member if it can. That changes
+    /// only the origin, so a hedge neither leaves nor goes to a member with a prefix or headers.
+    pub(crate) fn hedge_sent(&self, host: Key, uri: &mut Uri) -> Option<Lease> {
         let free_at = |member: &Member| member.is_plain().then_some(Time::LONG_AGO);
-        let tried = &[self.first?.1?];
-        let choice = Choice { tried, stay: None, repeatable: false, free_at: &free_at };
-        self.group(host)?.choose(self.config.gates(), &choice, Time::now())
-    }
-
-    /// The call counts the other copy, with the outcome of the two.
-    pub(crate) fn hedge_sent(&self, uri: &Uri) {
+        let member = self.first.and_then(|(_, first)| {
+            let choice =
+                Choice { tried: &[first?], stay: None, repeatable: false, free_at: &free_at };
+            self.group(host)?.choose(self.config.gates(), &choice, Time::now())
+        });
+        member.iter().for_each(|member| member.address(uri, 0));
         meters::count_attempt(&self.config, name_of(uri).as_deref(), || "hedge".into());
+        member
     }
 
     pub(crate) fn hedge_failed(&self, member: &Member) {

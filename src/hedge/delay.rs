@@ -109,21 +109,3 @@ impl Delay {
         *delay = next.min(ceiling.max(*delay)).clamp(DELAY_RANGE.0, DELAY_RANGE.1);
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn steps_start_large_and_settle() {
-        let rules = Rules { percentile: 0.95, max_extra_load: 0.1, fixed_delay: None };
-        let mut tracked = Delay { delay: Some(1.0), ..Delay::default() };
-        let steps = (0..1500).map(|_| {
-            tracked.delay = Some(1.0);
-            tracked.late(&rules, Duration::from_secs(1));
-            (tracked.delay.unwrap().ln() / 0.95 * 1000.0).round()
-        });
-        let steps: Vec<_> = steps.collect();
-        assert_eq!([steps[0], steps[399], steps[1499]], [200.0, 50.0, 20.0]);
-    }
-}

@@ -1,11 +1,12 @@
 //! Runs one hedged call.
 
-use std::{pin::pin, sync::Arc};
+use std::{future::poll_fn, pin::pin, sync::Arc, time::Duration};
 
-use futures_util::future::{Either, select};
+use futures_util::future::{Either, FutureExt, TryFutureExt, select};
 use http::Request;
-use tower::{BoxError, Service, ServiceExt};
+use tower::{BoxError, Service};
 
+use self::Hedged::{FirstWon, HedgeWon};
 use super::delay::{Delay, Rules};
 use crate::{
     call::{Inspect, Predicate, neighbours::HedgeLink, outcome},
@@ -54,13 +55,6 @@ enum Rank {
     Final,
 }
 
-/// The second copy, in flight.
-struct Second<F> {
-    response: F,
-    sent: Time,
-    member: Option<Lease>,
-}
-
 impl<B: Replayable> Race<B> {
     #[inline]
     pub(super) fn new(hedging: Arc<Hedging>, request: &mut Request<B>) -> Self {
@@ -80,101 +74,75 @@ impl<B: Replayable> Race<B> {
         S: Service<Request<B>, Response: Inspect, Error: Into<BoxError>>,
     {
         let (rules, started) = (self.hedging.rules, Time::now());
-        let delay = self.delay(|delay| delay.begin(&rules));
-        let mut first = pin!(futures_util::TryFutureExt::map_err(first, Into::into));
-        // `Err` is the first copy's result, if it came before a hedge was due.
-        let due = match select(
-            first.as_mut(),
-            pin!(time::wait_until(delay.map_or(Time::NEVER, |delay| started + delay))),
-        )
-        .await
-        {
-            Either::Left((result, _)) => Err(result),
-            Either::Right(_) => Ok(delay.unwrap_or_default()),
-        };
-        let delay = match due {
-            Ok(delay) => delay,
-            Err(result) => {
-                // A quick failure says nothing of how long an answer takes.
-                if self.rank(&result) >= Rank::Refusal {
-                    self.delay(|delay| delay.answered(&rules, || Time::now() - started));
-                }
-                return self.finish(result, None);
+        let delay = self.delay(|delay| delay.begin(&rules)).unwrap_or(Duration::MAX);
+        let mut first = pin!(first.map_err(Into::into));
+        let due = pin!(time::wait_until(started + delay));
+        if let Either::Left((result, _)) = select(first.as_mut(), due).await {
+            // A quick failure says nothing of how long an answer takes.
+            if self.rank(&result) >= Rank::Refusal {
+                self.delay(|delay| delay.answered(&rules, || Time::now() - started));
             }
-        };
+            return self.finish(result, None);
+        }
         self.delay(|tracked| tracked.late(&rules, delay));
         // Few calls come this far, so the others need no room for what follows.
-        Box::pin(async move {
-            // The first copy is polled meanwhile, since the hedge may be waiting for its permit.
-            let second = match select(first.as_mut(), pin!(self.send_second(service))).await {
-                Either::Left((result, _)) => Err(Some(result)),
-                Either::Right((second, _)) => second.ok_or(None),
-            };
-            let Second { response, sent, member } = match second {
-                Ok(second) => second,
-                Err(Some(result)) => return self.finish(result, None),
-                Err(None) => {
-                    let result = first.await;
-                    return self.finish(result, None);
-                }
-            };
-            let second = futures_util::TryFutureExt::map_err(response, Into::into);
-            let (result, winner) = self.race(first, second, member.as_deref()).await;
-            let hedge_won = winner == Hedged::HedgeWon && self.rank(&result) >= Rank::Refusal;
-            // A hedge that was slow too, and won by luck, has saved nothing.
-            self.delay(|tracked| {
-                tracked.hedged(hedge_won && Time::now() - sent <= delay.saturating_mul(2))
-            });
-            if let (Some(link), Some(member), true) = (link(&self.head), member, hedge_won) {
-                link.hedge_won(member);
+        Box::pin(self.race(service, first, delay)).await
+    }
+
+    /// Sends the second copy if it can, and gives the better result of the two.
+    async fn race<S>(
+        &mut self,
+        service: S,
+        mut first: impl Future<Output = Result<S::Response, BoxError>> + Unpin,
+        delay: Duration,
+    ) -> Result<S::Response, BoxError>
+    where
+        S: Service<Request<B>, Response: Inspect, Error: Into<BoxError>>,
+    {
+        // The first copy is polled meanwhile, since the hedge may be waiting for its permit.
+        let second = match select(&mut first, pin!(self.send_second(service))).await {
+            Either::Left((result, _)) => Err(Some(result)),
+            Either::Right((second, _)) => second.ok_or(None),
+        };
+        let (second, member) = match second {
+            Ok(second) => second,
+            Err(Some(result)) => return self.finish(result, None),
+            Err(None) => return first.map(move |result| self.finish(result, None)).await,
+        };
+        let (sent, second) = (Time::now(), pin!(second.map_err(Into::into)));
+        let (mut result, other, mut winner, runner_up) = match select(first, second).await {
+            Either::Left((early, other)) => (early, Either::Left(other), FirstWon, HedgeWon),
+            Either::Right((early, other)) => (early, Either::Right(other), HedgeWon, FirstWon),
+        };
+        let (rank, upload) = (self.judge(&result, winner, member.as_deref()), &self.body.upload);
+        // The other copy may never end if the body failed, or if it has fallen too far behind.
+        if rank != Rank::Final && !upload.has_failed() && upload.prefer(runner_up.reader()) {
+            let late = other.await;
+            if self.judge(&late, runner_up, member.as_deref()) > rank {
+                (result, winner) = (late, runner_up);
             }
-            self.finish(result, Some(winner))
-        })
-        .await
+        }
+        let hedge_won = winner == HedgeWon && self.rank(&result) >= Rank::Refusal;
+        // A hedge that was slow too, and won by luck, has saved nothing.
+        self.delay(|it| it.hedged(hedge_won && Time::now() - sent <= delay.saturating_mul(2)));
+        if let (Some(link), Some(member), true) = (link(&self.head), member, hedge_won) {
+            link.hedge_won(member);
+        }
+        self.finish(result, Some(winner))
     }
 
     async fn send_second<S: Service<Request<B>>>(
         &mut self,
         mut service: S,
-    ) -> Option<Second<S::Future>> {
-        service.ready().await.ok()?;
+    ) -> Option<(S::Future, Option<Lease>)> {
+        poll_fn(|cx| service.poll_ready(cx)).await.ok()?;
         self.body.check().ok()?;
         self.delay(Delay::spend).then_some(())?;
         let mut request =
             Request::from_parts(self.head.to_parts(), self.body.beside(Reader::FIRST)?);
         let host = Key::of_request(&self.head, self.hedging.unnamed_host);
-        let member = link(&self.head).and_then(|link| link.other_member(host));
-        member.iter().for_each(|member| member.address(request.uri_mut(), 0));
-        link(&self.head).into_iter().for_each(|link| link.hedge_sent(request.uri()));
-        Some(Second { response: service.call(request), sent: Time::now(), member })
-    }
-
-    async fn race<R: Inspect>(
-        &mut self,
-        first: impl Future<Output = Result<R, BoxError>>,
-        second: impl Future<Output = Result<R, BoxError>>,
-        member: Option<&Member>,
-    ) -> (Result<R, BoxError>, Hedged) {
-        let (first, second) = (pin!(first), pin!(second));
-        let (early, other, winner, runner_up) = match select(first, second).await {
-            Either::Left((early, other)) => {
-                (early, Either::Left(other), Hedged::FirstWon, Hedged::HedgeWon)
-            }
-            Either::Right((early, other)) => {
-                (early, Either::Right(other), Hedged::HedgeWon, Hedged::FirstWon)
-            }
-        };
-        let (rank, upload) = (self.judge(&early, winner, member), &self.body.upload);
-        // The other copy may never end if the body failed, or if it has fallen too far behind.
-        if rank == Rank::Final || upload.has_failed() || !upload.prefer(runner_up.reader()) {
-            return (early, winner);
-        }
-        let other = other.await;
-        if self.judge(&other, runner_up, member) > rank {
-            (other, runner_up)
-        } else {
-            (early, winner)
-        }
+        let member = link(&self.head).and_then(|link| link.hedge_sent(host, request.uri_mut()));
+        Some((service.call(request), member))
     }
 
     /// A delay is never out of date, so the time does not matter.
@@ -191,7 +159,7 @@ impl<B: Replayable> Race<B> {
         member: Option<&Member>,
     ) -> Rank {
         let rank = self.rank(result);
-        if let (Some(link), Some(member), Hedged::HedgeWon) = (link(&self.head), member, copy)
+        if let (Some(link), Some(member), HedgeWon) = (link(&self.head), member, copy)
             && rank < Rank::Refusal
         {
             link.hedge_failed(member);
