@@ -149,30 +149,3 @@ fn signer(credential: &[u8]) -> Option<u64> {
     let signers = parameters.filter(|(name, _)| is_any(name.trim(), names));
     signers.map(|(_, value)| SECRET.hash_one(value)).reduce(u64::wrapping_add)
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn key(uri: &str) -> Option<Key> {
-        Origin::of_uri(&uri.parse().unwrap()).map(Origin::key)
-    }
-
-    #[test]
-    fn hosts_spread_over_the_slots() {
-        let slots = (0..100).map(|n| key(&format!("http://h{n}")).unwrap().slot());
-        assert!(std::collections::BTreeSet::from_iter(slots).len() > 50);
-    }
-
-    #[test]
-    fn spellings_of_one_origin_share_a_key() {
-        for same in ["https://A.test/x", "https://me:pw@a.test", "https://a.test:443"] {
-            assert_eq!(key(same), key("https://a.test"), "{same}");
-        }
-        assert_eq!(key("http://a.test:80"), key("http://a.test"));
-        for other in ["http://a.test", "https://a.test:80", "https://b.test"] {
-            assert_ne!(key(other), key("https://a.test"), "{other}");
-        }
-        assert_eq!(key("/relative"), None);
-    }
-}

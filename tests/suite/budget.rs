@@ -164,9 +164,23 @@ async fn hosts_are_isolated_and_layers_can_share_a_budget() {
     let (one, other) = (tokens().budget(budget.clone()), tokens().budget(budget));
     let fresh = at_first().await;
     assert_eq!(retries(&one, "a", 50).await, fresh);
-    assert_eq!(retries(&other, "user:pw@A:80", 50).await, 0);
-    assert_eq!(retries(&other, "a:81", 50).await, fresh);
+    assert_eq!([retries(&other, "a", 50).await, retries(&other, "b", 50).await], [0, fresh]);
     assert_eq!(retries(&tokens(), "a", 50).await, fresh);
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_spelling_of_an_origin_is_one_host() {
+    let layer = steady().retries(0);
+    let secure = ["https://A/x", "https://me:pw@a", "https://a:443", "https://a:80"];
+    for uri in secure.into_iter().chain(["http://a", "http://a:80", "http://a:443"]) {
+        let call = request(Method::GET, uri, Body::empty());
+        mock([status(500)]).via(layer.clone(), call).await.unwrap_err();
+    }
+    let hosts = layer.hosts().into_iter().map(|it| format!("{} {}", it.host, it.failures_in_a_row));
+    assert_eq!(
+        std::collections::BTreeSet::from_iter(hosts),
+        ["http://a 2", "http://a:443 1", "https://a 3", "https://a:80 1"].map(String::from).into()
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -27,6 +27,21 @@ async fn up_to_ten_thousand_hosts_and_tenants_are_remembered() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn past_that_the_hosts_that_were_called_longest_ago_are_forgotten() {
+    let layer = steady().retries(0);
+    let client = layer.layer(service_fn(|_| status(500).run()));
+    for n in 0..30_000 {
+        let host = if n % 100 == 0 { "busy".to_owned() } else { format!("h{n}") };
+        client.send(to(&host)).await.unwrap_err();
+    }
+    let failures = |name| Some(layer.hosts().iter().find(|it| it.host == name)?.failures_in_a_row);
+    assert_eq!(
+        ["http://busy", "http://h1", "http://h29999"].map(failures),
+        [Some(300), None, Some(1)]
+    );
+}
+
+#[tokio::test(start_paused = true)]
 async fn calls_that_wait_for_more_hosts_than_that_are_all_served() {
     let server = service_fn(|request: Request<Body>| {
         status(if request.extensions().get::<ResendCount>().is_some() { 200 } else { 500 }).run()
