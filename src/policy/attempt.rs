@@ -13,7 +13,7 @@ use tower::timeout::error::Elapsed;
 use super::{
     describe::describe,
     errors::{self, ErrorClass},
-    hints::{named_delay, tells_of_a_limit},
+    hints::{may_hold_advice, named_delay, tells_of_a_limit},
 };
 use crate::{
     error::{DynError, TimedOut},
@@ -175,7 +175,7 @@ impl<'a> Attempt<'a> {
     /// With the throttle, OpenAI's and Anthropic's resets do not count, since they are the time until
     /// a quota is full.
     pub fn retry_after(&self) -> Option<Duration> {
-        named_delay(self.response()?.headers, self.wall_time(), self.throttled)
+        named_delay(self.response()?.headers, || self.wall_time(), self.throttled)
     }
 
     /// Whether the response is a 429, or to the throttle a 403 that tells of a limit, as GitHub's do.
@@ -199,7 +199,7 @@ impl<'a> Attempt<'a> {
 
     /// The server's own advice, in `x-should-retry` or `stripe-should-retry`.
     pub(crate) fn should_retry(&self) -> Option<bool> {
-        let headers = self.response()?.headers;
+        let headers = Some(self.response()?.headers).filter(|headers| may_hold_advice(headers))?;
         let advice =
             headers.get("x-should-retry").or_else(|| headers.get("stripe-should-retry"))?;
         advice.to_str().ok()?.trim().to_ascii_lowercase().parse().ok()

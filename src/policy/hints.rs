@@ -87,16 +87,17 @@ pub(crate) struct Quota {
 /// assert_eq!(delay, Some(Duration::from_millis(1500)));
 /// ```
 pub fn parse_retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
-    named_delay(headers, now, false)
+    named_delay(headers, || now, false)
 }
 
 /// With `windows_only`, the time until a bucket is full is no delay. It may be a day, though the
 /// next request fits in seconds.
 pub(crate) fn named_delay(
     headers: &HeaderMap,
-    now: SystemTime,
+    now: impl FnOnce() -> SystemTime,
     windows_only: bool,
 ) -> Option<Duration> {
+    let now = (may_hold_quota(headers) || may_hold_advice(headers)).then(now)?;
     let millis = |text: &str| Some(numbers(text)? / 1000);
     let used_up = |quota: Quota| (quota.left == 0).then_some(quota.reset);
     let paired =
@@ -134,6 +135,11 @@ pub(crate) fn tells_of_a_limit(headers: &HeaderMap) -> bool {
 #[inline]
 pub(crate) fn may_hold_quota(headers: &HeaderMap) -> bool {
     headers.keys().any(|name| name.as_str().contains("limit"))
+}
+
+/// The same for the headers that say whether or when to retry.
+pub(crate) fn may_hold_advice(headers: &HeaderMap) -> bool {
+    headers.keys().any(|name| name.as_str().contains("retry"))
 }
 
 fn largest(
