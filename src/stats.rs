@@ -108,8 +108,8 @@ impl fmt::Display for WaitCause {
 pub struct RetryStats {
     pub(crate) attempts: u32,
     pub(crate) elapsed: Duration,
-    /// For each [`WaitCause`].
-    waits: [Duration; 4],
+    /// The nanoseconds for each [`WaitCause`].
+    waited_nanos: [u64; 4],
     pub(crate) reason: StopReason,
     last_status: Option<StatusCode>,
     earlier_applied: bool,
@@ -123,7 +123,7 @@ impl RetryStats {
     pub(crate) const EMPTY: Self = Self {
         attempts: 0,
         elapsed: Duration::ZERO,
-        waits: [Duration::ZERO; 4],
+        waited_nanos: [0; 4],
         reason: StopReason::Success,
         last_status: None,
         earlier_applied: false,
@@ -135,12 +135,11 @@ impl RetryStats {
     pub(crate) fn record(&mut self, attempt: AttemptRecord) {
         self.earlier_applied |= self.last_to_end().is_some_and(|last| !last.unprocessed);
         self.last_status = attempt.status.or(self.last_status);
-        match self.history.len() {
-            // Many calls may be waiting at once, and most need one retry.
-            0 => self.history.reserve_exact(2),
-            MAX_HISTORY => _ = self.history.remove(0),
-            _ => {}
+        if self.history.len() == MAX_HISTORY {
+            self.history.remove(0);
         }
+        // Many calls may be waiting at once, so each keeps no spare room.
+        self.history.reserve_exact(1);
         self.last_to_end = self.history.partition_point(|other| other.number < attempt.number);
         self.history.insert(self.last_to_end, attempt);
     }
@@ -151,7 +150,8 @@ impl RetryStats {
 
     /// Notes a wait, after the last attempt if there was one.
     pub(crate) fn add_delay(&mut self, cause: WaitCause, delay: Duration) {
-        self.waits[cause as usize] = self.waited_for(cause).saturating_add(delay);
+        let waited = self.waited_for(cause).saturating_add(delay);
+        self.waited_nanos[cause as usize] = waited.as_nanos().try_into().unwrap_or(u64::MAX);
         if let Some(last) = self.history.get_mut(self.last_to_end) {
             last.delay = Some(last.delay.unwrap_or_default().saturating_add(delay));
         }
@@ -169,12 +169,12 @@ impl RetryStats {
 
     /// The time spent in backoffs, and in waiting for the budget, the throttle or the breaker.
     pub fn total_backoff(&self) -> Duration {
-        self.waits.into_iter().fold(Duration::ZERO, Duration::saturating_add)
+        self.waited_nanos.into_iter().map(Duration::from_nanos).sum()
     }
 
     /// The part of [`total_backoff`](Self::total_backoff) that had this `cause`.
     pub fn waited_for(&self, cause: WaitCause) -> Duration {
-        self.waits[cause as usize]
+        Duration::from_nanos(self.waited_nanos[cause as usize])
     }
 
     /// The status of the last response, even if a later attempt got none.

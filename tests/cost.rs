@@ -4,12 +4,12 @@ use std::{convert::Infallible, future::ready, time::Duration};
 
 use allocation_counter::{AllocationInfo, measure};
 use bytes::Bytes;
-use futures_util::stream;
+use futures_util::{FutureExt, stream};
 use http::{Request, Response};
 use http_body::Frame;
 use http_body_util::{BodyExt, Empty, Full, StreamBody};
 use tower::{Layer, Service, ServiceExt, service_fn};
-use tower_http_retry::{Budget, ReplayBody, RetryLayer};
+use tower_http_retry::{Budget, Jitter, ReplayBody, RetryLayer};
 
 fn allocations(future: impl Future) -> AllocationInfo {
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -48,6 +48,21 @@ fn the_future_is_small() {
     let mut client = RetryLayer::default().layer(service_fn(|_| Box::pin(ready(status(200)))));
     let size = size_of_val(&client.call(Request::new(Full::<Bytes>::default())));
     assert!(size <= 400, "{size} bytes");
+}
+
+#[test]
+#[cfg(target_pointer_width = "64")]
+fn a_call_that_waits_to_retry_is_small() {
+    let client = RetryLayer::default()
+        .jitter(Jitter::None)
+        .layer(service_fn(|_| Box::pin(ready(status(503)))));
+    let calls = async {
+        let request = || Request::get("http://a.test/").body(Empty::<Bytes>::new()).unwrap();
+        let mut calls = Vec::from_iter((0..1000).map(|_| Box::pin(client.send(request()))));
+        assert!(calls.iter_mut().all(|call| call.now_or_never().is_none()));
+    };
+    let bytes = allocations(calls).bytes_max / 1000;
+    assert!(bytes <= 1500, "{bytes} bytes");
 }
 
 /// The peak memory of an upload of `frames` to a server that reads it all.

@@ -42,7 +42,7 @@ pin_project! {
 
 enum Stage<F, B, R, D> {
     FirstTry(Opening),
-    Ongoing(Box<Ongoing<F, B, R, D>>),
+    Ongoing(Ongoing<F, B, R, D>),
     Over,
 }
 

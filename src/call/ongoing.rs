@@ -26,7 +26,7 @@ use crate::{
 };
 
 pub(super) struct Ongoing<F, B, R, D> {
-    call: Call,
+    call: Box<Call>,
     /// The futures of the call's flights, but for a first one that is in the driver's own slot.
     beside: Vec<Pin<Box<F>>>,
     next: Next,
@@ -66,9 +66,9 @@ enum Next {
 
 impl<F, B, R: Reply<Body = D>, D: http_body::Body> Ongoing<F, B, R, D> {
     /// `cause` is what broke the download whose rest the call asks for, if it does.
-    pub(super) fn new(call: Call, cause: Option<SharedError>) -> Box<Self> {
+    pub(super) fn new(call: Box<Call>, cause: Option<SharedError>) -> Self {
         let (beside, next, last) = (Vec::new(), Next::Nothing, Last::new(cause));
-        Box::new(Self { call, beside, next, head: None, body: None, last, held: None })
+        Self { call, beside, next, head: None, body: None, last, held: None }
     }
 
     /// Sends the first attempt if it can go at once, and gives its future.

@@ -11,9 +11,9 @@ use crate::{
 };
 
 pub(super) struct Record {
-    /// The delay that the host last named, and the one that the latest attempt named.
+    /// The delay that the host last named, and whether that was for the latest attempt.
     pub(super) named_delay: Option<Duration>,
-    pub(super) delay_for_retry: Option<Duration>,
+    delay_is_fresh: bool,
     stats: RetryStats,
     /// When the backoff before the next attempt began.
     backed_off: Option<Time>,
@@ -29,8 +29,12 @@ struct Queued {
 
 impl Record {
     pub(super) fn new() -> Self {
-        let (named_delay, delay_for_retry, backed_off, queued, waiting) = Default::default();
-        Self { named_delay, delay_for_retry, stats: RetryStats::EMPTY, backed_off, queued, waiting }
+        let (named_delay, delay_is_fresh, backed_off, queued, waiting) = Default::default();
+        Self { named_delay, delay_is_fresh, stats: RetryStats::EMPTY, backed_off, queued, waiting }
+    }
+
+    pub(super) fn delay_for_retry(&self) -> Option<Duration> {
+        self.named_delay.filter(|_| self.delay_is_fresh)
     }
 
     pub(super) fn backoffs(&self) -> Duration {
@@ -47,7 +51,7 @@ impl Record {
     ) {
         self.stats.add_delay(cause, delay);
         self.backed_off = Some(now);
-        if delay > LATE && self.delay_for_retry.is_some() {
+        if delay > LATE && self.delay_is_fresh {
             logs::waiting(host, format_args!("{delay:?}, as the host has asked"));
         }
         self.waiting = self.waiting.take().or_else(|| meters::waiting(config, host));
@@ -105,7 +109,7 @@ impl Record {
         if entry.status.is_some() || delay.is_some() {
             self.named_delay = delay;
         }
-        self.delay_for_retry = delay;
+        self.delay_is_fresh = delay.is_some();
         if is_seen || !is_final {
             self.stats.record(AttemptRecord { unprocessed, ..entry });
         }

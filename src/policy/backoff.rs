@@ -8,13 +8,14 @@ use crate::settings::{Jitter, RetryAfter, Settings};
 
 /// One call's waits.
 pub(crate) struct Backoff {
-    rng: SmallRng,
+    /// The seed of the next random wait, which is smaller than a generator.
+    seed: u64,
     doublings: u32,
 }
 
 impl Backoff {
     pub(crate) fn new(seed: u64) -> Self {
-        Self { rng: SmallRng::seed_from_u64(seed), doublings: 0 }
+        Self { seed, doublings: 0 }
     }
 
     /// The next ordinary wait. Each is twice the one before.
@@ -58,6 +59,9 @@ impl Backoff {
     }
 
     fn up_to(&mut self, most: Duration) -> Duration {
-        self.rng.random_range(Duration::ZERO..=most)
+        let mut rng = SmallRng::seed_from_u64(self.seed);
+        let wait = rng.random_range(Duration::ZERO..=most);
+        self.seed = rng.random();
+        wait
     }
 }

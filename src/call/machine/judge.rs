@@ -96,6 +96,8 @@ impl Call {
     /// been silent.
     fn land<B>(&mut self, index: usize, body: &Replayer<B>, now: Time) -> Duration {
         self.next = self.flights.remove(index);
+        // Many calls may be waiting at once, so each keeps no spare room.
+        self.flights.shrink_to_fit();
         self.credit_member(now);
         let silence =
             self.stopwatch.silence_before_answer(self.next.sent, body.upload.progress(), now);
@@ -196,7 +198,7 @@ impl Call {
             (Some(_), _) => Duration::MAX,
             (None, _) => limits.default_deadline(settings).saturating_sub(self.record.backoffs()),
         };
-        let named = self.record.delay_for_retry;
+        let named = self.record.delay_for_retry();
         let delay = match named.and_then(|named| self.backoff.named(settings, named, left)) {
             Some(delay) => delay,
             None => {

@@ -81,7 +81,7 @@ pub(super) struct Call {
 
 impl Call {
     /// A call that has sent nothing. After `earlier` requests of a download, it starts with a retry.
-    pub(super) fn new(config: &Arc<Config>, opening: Opening, earlier: u32) -> Self {
+    pub(super) fn new(config: &Arc<Config>, opening: Opening, earlier: u32) -> Box<Self> {
         let origin = Origin::of_request(&opening.head);
         let named = origin.map(Origin::key);
         let group = Grouped::of(config, named, &opening.head);
@@ -91,13 +91,13 @@ impl Call {
         let mut next = Leg { cause, number: earlier, name, ..Leg::default() };
         next.move_to_host(host.unwrap_or(config.unnamed_host));
         let seed = config.next_seed.as_ref().map(|seed| seed.fetch_add(1, Relaxed));
-        Self {
+        Box::new(Self {
             config: config.clone(),
             path: Path::of(&opening.head),
             opening,
             tenant: OnceCell::new(),
             group,
-            flights: Vec::with_capacity(1),
+            flights: Vec::new(),
             next,
             earlier,
             attempts: 0,
@@ -110,11 +110,11 @@ impl Call {
             stopwatch: Stopwatch::default(),
             backoff: Backoff::new(seed.unwrap_or_else(rand::random)),
             record: Record::new(),
-        }
+        })
     }
 
     /// A call whose plain first attempt is out.
-    pub(super) fn in_flight(config: &Arc<Config>, opening: Opening) -> Self {
+    pub(super) fn in_flight(config: &Arc<Config>, opening: Opening) -> Box<Self> {
         let mut call = Self::new(config, opening, 0);
         call.take_off(call.opening.started);
         call

@@ -103,6 +103,7 @@ impl Call {
         (self.attempts, self.tries) = (self.attempts + 1, self.tries + 1);
         (self.next.number, self.next.sent, self.next.may_copy) = (self.requests(), now, None);
         self.stopwatch.sent(&self.opening.limits, self.flights.is_empty(), now);
+        self.flights.reserve_exact(1);
         self.flights.push(mem::take(&mut self.next));
     }
 
