@@ -131,3 +131,29 @@ async fn hasty_callers_do_not_open_it_but_callers_that_leave_a_silent_host_do() 
     }
     assert!(layer.hosts()[0].down_for.is_some());
 }
+
+#[tokio::test(start_paused = true)]
+async fn it_holds_back_retries_with_no_budget_too() {
+    let (results, attempts) = steady_load(RetryLayer::default().no_budget(), 15, |_, _| 500).await;
+    assert!(attempts < results.len() / 2, "{attempts}");
+    let waited = results[300].as_ref().unwrap_err().stats();
+    assert!(waited.waited_for(WaitCause::Breaker) > secs(5));
+    assert_eq!(
+        (waited.reason(), waited.waited_for(WaitCause::Budget)),
+        (StopReason::CircuitOpen, secs(0))
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_layers_deadline_counts_however_short_and_a_requests_own_after_3_s() {
+    let own = with(get(), RetryOptions::new().deadline(secs(4)));
+    let of_the_attempt =
+        with(get(), RetryOptions::new().deadline(secs(4)).attempt_timeout(ms(100)));
+    for (layer, call) in
+        [(steady().deadline(ms(100)), get()), (steady(), own), (steady(), of_the_attempt)]
+    {
+        let layer = layer.retries(0).circuit_breaker();
+        mock([hang()]).via(layer.clone(), call).await.unwrap_err();
+        assert_eq!(layer.hosts()[0].failures_in_a_row, 1);
+    }
+}

@@ -298,3 +298,23 @@ async fn a_busy_host_that_refuses_a_few_of_all_requests_loses_no_call() {
     let results = futures_util::future::join_all(calls).await;
     assert_eq!(results.iter().filter(|result| result.as_ref().unwrap().is_err()).count(), 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_budget_that_is_set_last_is_on_and_a_wait_for_it_is_counted_as_that() {
+    let layer = steady().no_budget().budget(Budget::default());
+    let server = mock([status(503)]);
+    let errors = join_all((0..100).map(|_| server.via(layer.clone(), get()))).await;
+    let stats = errors[99].as_ref().unwrap_err().stats();
+    assert!(stats.waited_for(WaitCause::Budget) >= secs(9), "{stats:?}");
+    assert_eq!(stats.waited_for(WaitCause::Breaker), Duration::ZERO);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_calm_saves_up_only_a_few_retries() {
+    let layer = tokens();
+    for _ in 0..200 {
+        mock([status(500)]).via(layer.clone().retries(0), to("a")).await.unwrap_err();
+        succeed(&layer, status(200), 10).await;
+    }
+    assert!(retries(&layer, "a", 1000).await < 50);
+}

@@ -175,3 +175,22 @@ async fn a_response_with_no_body_may_declare_any_length() {
         assert!(response.body().is_end_stream());
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_failures_body_is_read_for_as_long_as_it_keeps_moving() {
+    let slow = [data("a"), Piece::Pause(secs(4)), data("b"), Piece::Pause(secs(4)), data("c")];
+    let response = buffered(mock([status(400).body(slow)])).oneshot(get()).await.unwrap();
+    assert_eq!(response.into_body().into_bytes(), "abc");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_of_very_many_frames_or_with_an_absurd_length_is_read() {
+    let body = Claiming(play(vec![data("a"); 10_000]), 1 << 60);
+    let body = Arc::new(Mutex::new(Some(body)));
+    let server = service_fn(|_| {
+        std::future::ready(Response::builder().body(body.lock().unwrap().take().unwrap()))
+    });
+    let read = BufferResponseLayer::default().limit(usize::MAX).layer(server).oneshot(get());
+    let response = tokio::time::timeout(secs(1), read).await.unwrap().unwrap();
+    assert_eq!(response.into_body().into_bytes().len(), 10_000);
+}

@@ -261,3 +261,10 @@ async fn stripes_advice_is_obeyed() {
         assert_eq!(server.sent(), sent);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_list_of_statuses_may_hold_a_success() {
+    let server = mock([status(202), status(200)]);
+    let polling = RetryLayer::new(DefaultPolicy::new().statuses([StatusCode::ACCEPTED]));
+    assert_eq!(server.via(polling, get()).await.unwrap().status(), 200);
+}

@@ -58,17 +58,19 @@ async fn a_long_poll_needs_only_a_deadline() {
     assert_eq!(server.elapsed(), secs(300));
 }
 
-#[tokio::test(start_paused = true)]
-async fn trouble_with_a_copy_does_not_harm_the_first_attempt() {
-    struct StopsAt418;
-    impl Policy for StopsAt418 {
-        fn classify(&self, attempt: &Attempt<'_>) -> Verdict {
-            match attempt.status() {
-                Some(StatusCode::IM_A_TEAPOT) => Verdict::Stop("a teapot".into()),
-                _ => DefaultPolicy::new().classify(attempt),
-            }
+struct StopsAt418;
+
+impl Policy for StopsAt418 {
+    fn classify(&self, attempt: &Attempt<'_>) -> Verdict {
+        match attempt.status() {
+            Some(StatusCode::IM_A_TEAPOT) => Verdict::Stop("a teapot".into()),
+            _ => DefaultPolicy::new().classify(attempt),
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn trouble_with_a_copy_does_not_harm_the_first_attempt() {
     let server = || mock([slow(200, 50), status(418)]);
     let failing_hook = steady().prepare_retry(|_, _| async { Err("no token".into()) });
     let hung_hook = steady().prepare_retry(|_, _| std::future::pending());
@@ -289,4 +291,48 @@ async fn one_prompt_copy_frees_a_crowd_that_hangs_but_not_an_attempt_that_moves_
     layer.layer(BufferResponseLayer::default().layer(late.clone())).send(get()).await.unwrap();
     assert!(crowd.await.iter().flatten().all(Result::is_ok) && late.sent() == 1);
     assert!(servers.iter().all(|server| server.times()[1] < 60_000));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_copy_that_outlives_the_first_attempt_has_a_whole_silence_of_its_own() {
+    let server = mock([slow(503, 100), hang()]);
+    server.via(steady().retries(1), get()).await.unwrap_err();
+    assert_eq!((server.times(), server.elapsed()), (vec![0, 10_000], secs(130)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_policy_has_stopped_the_call_nothing_more_is_sent() {
+    let server = mock([slow(503, 15), status(418)]);
+    let error = server.via(RetryLayer::new(StopsAt418), get()).await.unwrap_err();
+    assert_eq!((error.reason(), server.sent()), (StopReason::Policy, 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_passes_a_host_that_has_given_no_quick_answer_gets_no_copy() {
+    let server = mock([hang()]);
+    server.via(steady().budget(Budget::default().passes(0)), get()).await.unwrap_err();
+    assert_eq!(server.sent(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_the_budget_every_silent_read_gets_its_copies() {
+    let server = mock([hang()]);
+    let client = steady().no_budget().layer(server.clone());
+    join_all((0..50).map(|_| client.send(get()))).await;
+    assert_eq!(server.sent(), 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_answer_long_ago_does_not_add_to_one_now() {
+    let layer = steady().retries(0);
+    mock([slow(200, 100)]).via(layer.clone(), at("old")).await.unwrap();
+    // Silences keep the host in mind meanwhile.
+    for _ in 0..4 {
+        sleep(secs(200)).await;
+        copied_after(&layer.clone().retries(1), "other").await;
+    }
+    assert_eq!(copied_after(&layer.clone().retries(1), "old").await, 10);
+    mock([slow(200, 20)]).via(layer.clone(), at("new")).await.unwrap();
+    let layer = layer.retries(1);
+    assert_eq!([copied_after(&layer, "new").await, copied_after(&layer, "old").await], [40, 10]);
 }

@@ -59,6 +59,7 @@ fn a_bad_list_is_an_error_that_names_the_entry_and_no_secret() {
         ("http://me:secret@b.test", "must not have userinfo"),
         ("http://b.test:99999", "has a bad port"),
         ("http://:80", "has no host"),
+        (&format!("http://{}", "b".repeat(256)), "has a host that is too long"),
         ("not a uri", "is not a URI"),
     ] {
         let error = Endpoints::balanced(["http://a.test/", bad]).unwrap_err();
@@ -376,4 +377,46 @@ async fn a_retry_is_a_trial_only_when_it_has_nowhere_new_to_go() {
     hosts.asked();
     client.send(get()).await.unwrap();
     assert_eq!(hosts.asked(), "bca");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_member_whose_reads_need_copies_is_put_aside() {
+    let hosts = Hosts::new([('a', hang())]);
+    let client = in_order().layer(hosts.service());
+    for _ in 0..7 {
+        client.send(get()).await.unwrap();
+    }
+    assert_eq!(hosts.asked(), "abababababbb");
+}
+
+#[tokio::test(start_paused = true)]
+async fn hooks_see_the_member_whose_hedge_won_and_the_other_is_blamed() {
+    let (log, hedge) = (Log::new(), HedgeLayer::default().fixed_delay(ms(50)).max_extra_load(1.0));
+    let seen = log.clone();
+    let layer = in_order().on_attempt(move |attempt, _| _ = seen.push(initial(attempt.sent_to())));
+    let hosts = Hosts::new([('a', hang())]);
+    layer.layer(hedge.layer(hosts.service())).send(get()).await.unwrap();
+    assert_eq!(log.take(), ['b']);
+    assert_eq!(Vec::from_iter(layer.hosts().into_iter().map(|it| it.host)), ["http://a.test"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_the_throttle_a_call_leaves_a_member_that_has_asked_for_a_pause() {
+    let hosts = Hosts::new([('a', status(429).header("retry-after", "600"))]);
+    let (client, started) = (in_order().throttle().layer(hosts.service()), Instant::now());
+    for _ in 0..3 {
+        client.send(get()).await.unwrap();
+    }
+    assert_eq!((hosts.asked().as_str(), started.elapsed()), ("abbb", ms(30)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_member_that_is_listed_twice_counts_once() {
+    let hosts = Hosts::new([]);
+    let twice = Endpoints::balanced(["http://a.test", "http://A.test:80/", "http://b.test"]);
+    let client = steady().endpoints(twice.unwrap()).layer(hosts.service());
+    for _ in 0..4 {
+        client.send(get()).await.unwrap();
+    }
+    assert_eq!(hosts.asked(), "abab");
 }

@@ -162,3 +162,24 @@ async fn the_hint_is_that_of_the_last_response() {
         error.stats().history().iter().map(|a| a.status().map(u16::from)).collect();
     assert_eq!((error.retry_after(), statuses), (None, vec![Some(429), None, Some(503)]));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_status_is_no_error_in_the_history() {
+    let error = mock([status(503), reset()]).via(steady().retries(1), get()).await.unwrap_err();
+    let errors = Vec::from_iter(error.stats().history().iter().map(AttemptRecord::error));
+    assert_eq!(errors, [None, Some("connection reset")]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_named_delay_is_waited_for_only_after_the_attempt_that_named_it() {
+    let server = mock([status(503).header("retry-after", "5"), reset(), status(200)]);
+    server.via(steady(), get()).await.unwrap();
+    assert_eq!(server.times(), [0, 5000, 5600]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_response_that_was_held_for_the_caller_is_in_the_error_if_the_retry_gets_none() {
+    let server = mock([status(503).body([data("busy")]), reset()]);
+    let error = server.via(steady().retries(1).return_last_response(), get()).await.unwrap_err();
+    assert_eq!(error.response().unwrap().body(), "busy");
+}

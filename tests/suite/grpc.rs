@@ -413,3 +413,35 @@ async fn the_throttle_and_the_breaker_hold_calls_back_too() {
         (Code::Unavailable, 10)
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn any_attempt_that_fails_before_its_message_is_read_is_retried_and_no_other() {
+    for (reads_from, sent) in [(0, 1), (2, 3), (9, 4)] {
+        let attempts = Log::new();
+        let log = attempts.clone();
+        let channel = service_fn(move |request: Request<tonic::body::Body>| {
+            let reads = log.push(()) >= reads_from;
+            async move {
+                if reads {
+                    request.into_body().frame().await;
+                }
+                reset().run().await
+            }
+        });
+        let status = grpc().layer(channel).oneshot(call()).await.unwrap_err();
+        assert_eq!((status.code(), attempts.len()), (Code::Unavailable, sent));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_way_of_giving_up_has_its_own_code() {
+    for (layer, step, code, sent) in [
+        (idempotent().attempt_timeout(secs(1)), hang(), Code::DeadlineExceeded, 4),
+        (idempotent().deadline(ms(5)), reset(), Code::Unavailable, 1),
+        (idempotent(), fail(|| Status::permission_denied("no").into()), Code::PermissionDenied, 1),
+    ] {
+        let server = mock([step]);
+        let status = layer.layer(server.clone()).oneshot(call()).await.unwrap_err();
+        assert_eq!((status.code(), server.sent()), (code, sent));
+    }
+}

@@ -282,3 +282,25 @@ async fn prepare_retry_sees_a_response_that_is_held_for_the_caller() {
     mock([status(503), status(200)]).via(layer, get()).await.unwrap();
     assert_eq!(seen.take(), [Some(StatusCode::SERVICE_UNAVAILABLE)]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn each_hook_that_watches_hears_of_a_first_try_on_its_own() {
+    let log = Log::new();
+    let [a, b, c] = [(); 3].map(|()| log.clone());
+    for layer in [
+        steady().on_request(move |_, number| _ = a.push(number as usize)),
+        steady().on_attempt(move |attempt, _| _ = b.push(attempt.number() as usize)),
+        steady().on_end(move |_, stats| _ = c.push(stats.history().len())),
+    ] {
+        mock([status(200)]).via(layer, get()).await.unwrap();
+        assert_eq!(log.take(), [1]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hook_sees_the_layers_timeout_as_towers_elapsed() {
+    let layer = steady().attempt_timeout(secs(1)).retry_if(|attempt| {
+        attempt.error().is_some_and(|error| error.is::<tower::timeout::error::Elapsed>())
+    });
+    mock([hang(), status(200)]).via(layer, get()).await.unwrap();
+}

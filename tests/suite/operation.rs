@@ -122,3 +122,21 @@ async fn an_operation_has_no_default_timeouts() {
     };
     assert_eq!(steady().retrier().run(slow, |_| true).await.unwrap(), 7);
 }
+
+#[tokio::test(start_paused = true)]
+async fn default_timeouts_double_and_never_cut_an_attempt_that_could_not_be_made_again() {
+    for (layer, starts, ends) in [
+        (steady(), vec![0, 10, 30, 72], 192),
+        (steady().retries(1), vec![0, 10], 130),
+        (steady().deadline(secs(45)), vec![0, 10], 45),
+        (steady().attempt_timeout(None), vec![0], 120),
+    ] {
+        let (started, log) = (Instant::now(), Log::new());
+        let hang = || {
+            log.push(started.elapsed().as_secs());
+            std::future::pending::<Result<(), Db>>()
+        };
+        layer.retrier().retry_timeouts().run(hang, |_| true).await.unwrap_err();
+        assert_eq!((log.take(), started.elapsed().as_secs()), (starts, ends));
+    }
+}

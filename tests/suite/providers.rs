@@ -247,3 +247,38 @@ async fn after_a_restart_the_rest_is_asked_of_the_same_mirror_unless_that_stays_
         assert_eq!((response.status().as_u16(), &*asked), expected);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_path_moves_between_a_member_with_a_prefix_and_one_without() {
+    for (members, asked, moved) in [
+        (["http://a.test/v1", "http://b.test"], "http://a.test/v1/x?q", "http://b.test/x?q"),
+        (["http://a.test/v1", "http://b.test"], "http://a.test/v1?q", "http://b.test/?q"),
+        (["http://a.test", "http://b.test/v1"], "http://a.test/x", "http://b.test/v1/x"),
+        (["http://a.test", "http://b.test"], "http://a.test/x/../y", "http://b.test/x/../y"),
+        (["http://a.test", "http://b.test/v1"], "http://a.test/../y", "http://a.test/../y"),
+    ] {
+        let hosts = Hosts::new([('a', status(503))]);
+        let layer = steady().retries(1).endpoints(Endpoints::in_order(members).unwrap());
+        _ = layer.layer(hosts.service()).send(at(asked)).await;
+        assert_eq!(sent(&hosts), [asked, moved]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn replicas_with_no_headers_of_their_own_get_the_callers_key() {
+    let hosts = Hosts::new([('a', status(503))]);
+    let replicas = Endpoints::in_order(["http://a.test", "http://b.test"]).unwrap();
+    let request = with_header(get(), "authorization", "secret-mine");
+    steady().endpoints(replicas).layer(hosts.service()).send(request).await.unwrap();
+    assert_eq!(sent(&hosts), ["http://a.test/ secret-mine", "http://b.test/ secret-mine"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_members_limit_is_its_keys_whatever_credential_the_caller_gave() {
+    let hosts = Hosts::new([('a', status(429).header("retry-after", "600"))]);
+    let client = layer().throttle().layer(hosts.service());
+    for token in ["one", "two"] {
+        client.send(with_header(at("/x"), "authorization", token)).await.unwrap();
+    }
+    assert_eq!(hosts.asked(), "abb");
+}

@@ -469,3 +469,15 @@ async fn a_refusal_by_a_redirects_target_does_not_pause_the_first_host() {
     assert_eq!(client.get(&first.url).send().await.unwrap().status(), 200);
     assert!(layer.hosts().iter().all(|host| host.paused_for.is_none()));
 }
+
+#[tokio::test]
+async fn a_download_keeps_the_options_that_were_set_before_its_initialiser() {
+    let script = mock([status(503)]);
+    let client = builder(redirect::Policy::none())
+        .with_init(reqwest_middleware::Extension(RetryOptions::new().retries(1)))
+        .with_init(ResumeLayer::default())
+        .with(quick())
+        .build();
+    client.get(script.serve().url).send().await.unwrap_err();
+    assert_eq!(script.sent(), 2);
+}

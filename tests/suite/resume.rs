@@ -607,3 +607,106 @@ async fn a_file_that_is_already_whole_is_not_fetched_again() {
         assert_eq!(server.sent(), requests);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stall_timeout_is_exact_and_drops_the_silent_response() {
+    let paused = file([data("0123"), Piece::Pause(secs(8)), data("xxxxxx")]).header("etag", V1);
+    let server = mock([paused, rest().after(secs(4))]);
+    let layer = ResumeLayer::default().stall_timeout(secs(5));
+    let response = layer.layer(server.clone()).oneshot(get()).await.unwrap();
+    assert_eq!((text(response.into_body()).await.as_str(), server.times()), (FILE, vec![0, 5000]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stall_counts_from_the_last_byte_even_one_that_the_caller_has_had() {
+    let slowly = FILE.bytes().flat_map(|byte| [Piece::Pause(secs(20)), data(vec![byte])]);
+    let server = mock([cut(), file(Vec::from_iter(slowly)).header("etag", V1)]);
+    assert_eq!((download(&server, get()).await.unwrap(), server.sent()), (FILE.into(), 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_get_whose_body_can_be_sent_again_is_resumed_or_gone_on_from() {
+    let stream = request(Method::GET, "http://a.test/", streamed([data("query")]));
+    for request in [post(), put(Body::empty()), stream] {
+        let (server, held) = (mock([cut(), rest()]), ResumeFrom::new(4, V1.parse().unwrap()));
+        download(&server, with(request, held)).await.unwrap_err();
+        assert_eq!(server.headers("range"), [""]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn held_bytes_need_a_strong_validator_which_may_be_a_date() {
+    const DATE: &str = "Wed, 21 Oct 2015 07:28:00 GMT";
+    for (offset, validator, range) in [(4, DATE, "bytes=4-"), (4, "W/\"v1\"", ""), (0, V1, "")] {
+        let rest = bare_part("bytes 4-9/10", [data("456789")]).header("last-modified", DATE);
+        let server = mock([if range.is_empty() { file([data(FILE)]) } else { rest }]);
+        let held = ResumeFrom::new(offset, validator.parse().unwrap());
+        let got = download(&server, with(get(), held)).await.unwrap();
+        assert_eq!(server.headers("range"), [range]);
+        assert_eq!(got, if range.is_empty() { FILE } else { "456789" });
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_head_of_the_rest_describes_all_of_it() {
+    for (offset, first, range) in [
+        (4, part("bytes 2-5/10", [data("2345")]), "bytes 4-9/10"),
+        (10, status(416).header("content-range", "bytes */10").header("etag", V1), "bytes */10"),
+    ] {
+        let request = with(get(), ResumeFrom::new(offset, V1.parse().unwrap()));
+        let response = ResumeLayer::default().layer(mock([first])).oneshot(request).await.unwrap();
+        assert_eq!(response.headers()["content-range"], range);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn held_bytes_are_not_the_whole_file_if_a_416_gives_another_length() {
+    let shorter = status(416).header("content-range", "bytes */8").header("etag", V1);
+    let server = mock([shorter, file([data(FILE)])]);
+    let request = with(get(), ResumeFrom::new(12, V1.parse().unwrap()));
+    assert_eq!(download(&server, request).await.unwrap(), FILE);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_whole_file_in_answer_must_show_its_version_and_coding() {
+    let dated = |pieces: Vec<Piece>| {
+        file(pieces)
+            .header("last-modified", "Wed, 21 Oct 2015 07:28:00 GMT")
+            .header("date", "Thu, 22 Oct 2015 07:28:00 GMT")
+    };
+    for script in [
+        [dated(vec![data("0123"), CUT]), file([data("xxxxxxxxxx")])],
+        [cut().header("content-encoding", "gzip"), file([data("xxxxxxxxxx")]).header("etag", V1)],
+    ] {
+        download(&mock(script), get()).await.unwrap_err();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reply_that_holds_more_than_the_callers_range_is_cut_to_it() {
+    let server =
+        mock([part("bytes 2-6/10", [data("23"), CUT]), file([data(FILE)]).header("etag", V1)]);
+    assert_eq!(download(&server, with_header(get(), "range", "bytes=2-6")).await.unwrap(), "23456");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_run_of_bytes_that_the_caller_has_had_is_skipped() {
+    let (all, head) =
+        (pattern(5000), || status(200).header("content-length", "5000").header("etag", V1));
+    let bytewise = Vec::from_iter(all.iter().map(|&byte| data(vec![byte])));
+    let server = mock([head().body([data(all.slice(..4000)), CUT]), head().body(bytewise)]);
+    assert_eq!((download(&server, get()).await.unwrap(), server.elapsed()), (all, Duration::ZERO));
+}
+
+#[tokio::test(start_paused = true)]
+async fn parts_of_a_fair_size_are_asked_for_without_a_wait() {
+    let (all, size) = (pattern(20 << 16), 1 << 16);
+    let parts = (0..20).map(|n| {
+        part(
+            &format!("bytes {}-{}/{}", n * size, 20 * size - 1, 20 * size),
+            [data(all.slice(n * size..(n + 1) * size)), CUT],
+        )
+    });
+    let server = mock(parts);
+    assert_eq!((download(&server, get()).await.unwrap(), server.elapsed()), (all, Duration::ZERO));
+}

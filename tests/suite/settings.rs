@@ -146,3 +146,12 @@ mod files {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn generated_keys_make_a_post_safe_to_repeat() {
+    let settings = RetrySettings { generate_idempotency_keys: Some(true), ..Default::default() };
+    let server = mock([status(503), status(200)]);
+    server.via(steady().settings(settings), post()).await.unwrap();
+    let keys = server.headers("idempotency-key");
+    assert!(keys.len() == 2 && keys[0] == keys[1] && !keys[0].is_empty());
+}

@@ -5,7 +5,8 @@ use crate::support::*;
 const TOKEN: &str = "data: {\"text\":\"hi\"}\n\n";
 const OPENING: &str = ": keep-alive\n\nevent: message_start\ndata: {}\n\nid: 1\ndata:\n\n\
     event:ping\ndata: 1\n\ndata: {\"type\": \"response.created\", \"response\": {\"error\": null}}\n\n";
-const ERRORS: [&str; 6] = [
+const ERRORS: [&str; 7] = [
+    "data: {\"path\":\"c:\\\\\",\"error\":{}}\n\n",
     "event: error\ndata: {\"type\":\"error\",\"error\":{\"type\":\"overloaded_error\"}}\n\n",
     "event: response.failed\ndata: {}\n\n",
     "data: {\"type\":\"response.failed\"}\n\n",
@@ -133,4 +134,23 @@ async fn it_works_over_hyper_and_reqwest() {
         client.post(&server.url).send().await.unwrap().chunk().await.unwrap().unwrap(),
         TOKEN
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_successful_stream_under_until_first_event_is_passed_on_early() {
+    let events = || [data(TOKEN), Piece::Pause(secs(1)), data(TOKEN)];
+    let failure = status(400).header("content-type", "text/event-stream").body(events());
+    for (layer, step, held) in [
+        (
+            BufferResponseLayer::until_first_event(),
+            stream(events()).header("content-encoding", "identity"),
+            1,
+        ),
+        (BufferResponseLayer::until_first_event(), failure, 2),
+        (BufferResponseLayer::default(), stream(events()), 2),
+        (BufferResponseLayer::default(), stream(events()).header("content-encoding", "gzip"), 2),
+    ] {
+        let response = layer.layer(mock([step])).oneshot(get()).await.unwrap();
+        assert_eq!(response.into_body().into_bytes(), TOKEN.repeat(held));
+    }
 }

@@ -538,3 +538,99 @@ async fn a_quota_of_tokens_or_from_a_cache_holds_nothing_back() {
         assert_eq!(server.times(), [0, 0]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn without_the_budget_a_crowd_that_was_refused_is_not_paced() {
+    let server = mock(vec![limited(1); 100].into_iter().chain([status(200)]));
+    let client = steady().no_budget().layer(server.clone());
+    assert!(join_all((0..100).map(|_| client.send(get()))).await.iter().all(Result::is_ok));
+    assert_eq!(server.elapsed(), secs(1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_delay_that_is_ignored_pauses_nobody_for_that_long() {
+    let server = mock([limited(600), status(200)]);
+    server.via(throttled().retry_after(RetryAfter::Ignore), get()).await.unwrap();
+    assert!(server.elapsed() < secs(5));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_403_is_a_refusal_only_with_a_sign_of_a_limit_and_if_429s_are_retried() {
+    let only_503 =
+        || RetryLayer::new(DefaultPolicy::new().statuses([StatusCode::SERVICE_UNAVAILABLE]));
+    for (layer, step, sent) in [
+        (steady(), status(403), 1),
+        (steady(), status(403).header("retry-after", "0"), 2),
+        (steady(), status(403).header("retry-after-ms", "10"), 2),
+        (only_503(), status(403).header("retry-after", "1"), 1),
+    ] {
+        let server = mock([step, status(200)]);
+        server.via(layer.throttle(), get()).await.unwrap();
+        assert_eq!(server.sent(), sent);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_503_beside_accepted_calls_is_free_of_charge() {
+    for (failure, others_are_served, attempts) in
+        [(503, true, 10..=12), (503, false, 4..=4), (500, true, 4..=4)]
+    {
+        let layer = throttled().max_delay(ms(500));
+        // A quota keeps the host in the throttle's mind.
+        let served = mock([status(200).header("ratelimit", "\"all\";r=9000;t=600").after(ms(100))]);
+        let others = async {
+            for _ in 0..if others_are_served { 600 } else { 0 } {
+                served.via(layer.clone(), get()).await.unwrap();
+            }
+        };
+        let failing = mock([status(failure).after(ms(150))]);
+        let (failed, ()) = tokio::join!(failing.via(layer.clone(), get()), others);
+        let made = failed.unwrap_err().attempts();
+        assert!(attempts.contains(&made), "{made} after {failure}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_is_sent_once_is_held_whatever_its_path() {
+    let layer = throttled();
+    let refused = mock([limited(30)]).via(layer.clone().retries(0), at("limited")).await;
+    assert_eq!(refused.unwrap_err().reason(), StopReason::RetriesExhausted);
+    let server = mock([status(200)]);
+    let (read, write) = (server.via(layer.clone(), at("other")), server.via(layer.clone(), post()));
+    let once = server.via(layer.clone().retries(0), at("other"));
+    _ = tokio::join!(read, write, once);
+    let times = server.times();
+    assert!(times[0] == 0 && times[1] >= 30_000 && times[2] >= 30_000, "{times:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_spent_quota_holds_its_own_path_and_writes_until_the_reset() {
+    let layer = throttled();
+    let spent = status(200).header("ratelimit", "\"all\";r=0;t=30");
+    mock([spent]).via(layer.clone(), at("limited")).await.unwrap();
+    let calls = [at("other"), at("limited"), post()].map(async |call| {
+        let server = mock([status(200)]);
+        server.via(layer.clone(), call).await.unwrap();
+        server.elapsed().as_secs()
+    });
+    assert_eq!(join_all(calls).await, [0, 30, 30]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_a_deadline_a_pause_of_over_65_minutes_is_waited_for_or_blamed_on_it() {
+    for (deadline, reason) in [(3 * 3600, StopReason::Success), (60, StopReason::Deadline)] {
+        let layer = throttled().deadline(secs(deadline)).record_stats();
+        mock([limited(2 * 3600)]).via(layer.clone().retries(0), get()).await.unwrap_err();
+        let result = mock([status(200)]).via(layer, get()).await;
+        assert_eq!(result.as_ref().map_or_else(RetryError::stats, stats).reason(), reason);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn headers_that_are_no_credential_do_not_split_a_limit() {
+    let (layer, server) = (throttled(), mock([limited(30), status(200)]));
+    let call = |id| with_header(get(), "x-request-id", id);
+    server.via(layer.clone().retries(0), call("1")).await.unwrap_err();
+    server.via(layer, call("2")).await.unwrap();
+    assert_eq!(server.times(), [0, 30_000]);
+}

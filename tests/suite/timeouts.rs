@@ -171,3 +171,55 @@ async fn an_attempt_that_nobody_polls_is_not_silent() {
     sleep(secs(500)).await;
     call.await.unwrap();
 }
+
+/// A client that takes one frame of the request body after each of `pauses`, and never answers.
+async fn taking(request: Request<Body>, pauses: &[u64]) -> Result<Response<Body>, BoxError> {
+    let mut body = request.into_body();
+    for &pause in pauses {
+        sleep(secs(pause)).await;
+        body.frame().await;
+    }
+    hang().run().await
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attempt_timeout_counts_from_the_last_frame_that_the_client_took() {
+    let client =
+        steady().retries(0).attempt_timeout(secs(10)).layer(service_fn(|it| taking(it, &[0, 3])));
+    let error = client.send(put(streamed(vec![data("a"); 9]))).await.unwrap_err();
+    assert_eq!(error.stats().elapsed(), secs(13));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_streamed_body_gets_a_second_for_each_32_kib_that_may_be_on_its_way() {
+    for (frames, allowance) in [(1, 32), (3, 96), (16, 160)] {
+        let (server, body) = (mock([hang()]), streamed(vec![data(pattern(1 << 20)); frames]));
+        server.via(steady(), put(body)).await.unwrap_err();
+        assert_eq!(server.elapsed(), secs(600 + allowance), "{frames} MiB");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_read_whose_source_has_paused_is_copied_once_it_has_been_sent() {
+    let server = mock([hang(), status(200)]);
+    let body = streamed([data("a"), Piece::Pause(secs(25)), data("b")]);
+    server.via(steady(), query(body)).await.unwrap();
+    assert_eq!(server.times(), [0, 35_000]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_is_a_timeout_only_if_its_deadline_is_what_ended_it() {
+    let layer = || steady().deadline(secs(1));
+    let early = mock([status(503).header("retry-after", "5")]).via(layer(), get()).await;
+    let failing = layer().prepare_retry(|_, _| async { Err("no token".into()) });
+    let after_a_timeout = mock([hang()]).via(failing.attempt_timeout(ms(100)), get()).await;
+    assert!(!early.unwrap_err().is_timeout() && !after_a_timeout.unwrap_err().is_timeout());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_deadline_covers_a_body_factory() {
+    let factory = BodyFactory::<Body>::new(std::future::pending);
+    let request = with(put(Body::from("file")), factory);
+    let error = mock([status(503)]).via(steady().deadline(secs(5)), request).await.unwrap_err();
+    assert_eq!((error.reason(), error.stats().elapsed()), (StopReason::Deadline, secs(5)));
+}
