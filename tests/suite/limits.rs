@@ -120,3 +120,46 @@ async fn a_hosts_name_is_cut_only_past_the_longest_that_dns_allows() {
         assert_eq!(layer.hosts()[0].host.len(), kept);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_limit_or_an_open_circuit_holds_other_paths_once_eight_have_met_it() {
+    let at = |path: usize| request(Method::GET, &format!("http://a/{path}"), Body::empty());
+    for (paths, holds_others) in [(7, false), (8, true), (20_000, true)] {
+        let limited = (steady().throttle(), status(429).header("retry-after", "30"));
+        for (layer, step) in [limited, (steady().circuit_breaker(), status(500))] {
+            let client =
+                layer.clone().retries(0).layer(service_fn(move |request: Request<Body>| {
+                    // A circuit opens only for failures that span a second.
+                    step.clone().after(secs(1 + request.extensions().get::<u64>().unwrap())).run()
+                }));
+            let calls = (0..paths.max(20)).map(|n| client.send(with(at(n % paths), n as u64 % 3)));
+            calls.collect::<tokio::task::JoinSet<_>>().join_all().await;
+            let other = mock([status(200)]);
+            _ = other.via(layer, at(paths)).await;
+            assert_eq!(other.times() != [0], holds_others, "{paths}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_may_be_refused_nine_times_while_others_are_accepted() {
+    for (refusals, attempts, succeeds) in [(9, 10..=10, true), (1000, 10..=11, false)] {
+        let (layer, served) = (steady().throttle(), mock([status(200).after(ms(100))]));
+        let refusal = status(429).header("retry-after", "1").after(ms(150));
+        let server = mock(vec![refusal; refusals].into_iter().chain([status(200)]));
+        let others = async {
+            for _ in 0..10_000 {
+                served.via(layer.clone(), to("a")).await.unwrap();
+            }
+        };
+        let result = tokio::select! {
+            result = server.via(layer.clone(), to("a")) => result,
+            () = others => panic!("the call never ended"),
+        };
+        assert!(
+            result.is_ok() == succeeds && attempts.contains(&server.sent()),
+            "{}",
+            server.sent()
+        );
+    }
+}
