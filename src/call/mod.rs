@@ -20,9 +20,11 @@ mod stopwatch;
 mod transport;
 
 pub use self::neighbours::ResendCount;
+#[cfg(feature = "grpc")]
+pub(crate) use self::transport::HasPolicy;
 pub(crate) use self::{
     config::{Config, Predicate, Setup},
     driver::Driver,
     limits::{Client, WRITE_SILENCE},
-    transport::{HasPolicy, Inspect, Reply, ServiceTransport, Transport, outcome, take_ready},
+    transport::{Inspect, Reply, ServiceTransport, Transport, outcome, take_ready},
 };
