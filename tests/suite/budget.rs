@@ -318,3 +318,19 @@ async fn a_long_calm_saves_up_only_a_few_retries() {
     }
     assert!(retries(&layer, "a", 1000).await < 50);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_backoffs_of_skipped_retries_count_against_the_default_limit() {
+    struct Slow;
+    impl Policy for Slow {
+        fn backoff(&self, _: &Attempt<'_>, _: Duration) -> Duration {
+            secs(50)
+        }
+    }
+    let layer = RetryLayer::new(Slow).retries(10).max_delay(secs(1));
+    let server = mock([status(503)]);
+    let client = layer.budget(Budget::default().passes(0)).layer(server.clone());
+    join_all((0..100).map(|_| client.send(get()))).await;
+    // Two minutes of backoffs, and the budget's patience.
+    assert!(server.elapsed() <= secs(130), "{:?}", server.elapsed());
+}

@@ -138,7 +138,7 @@ impl Call {
     ) -> Result<(), StopReason> {
         match self.has_retries_left() {
             _ if !self.opening.limits.repeat.allows(unprocessed) => Err(StopReason::UnsafeToRepeat),
-            false if self.has_skipped => Err(StopReason::BudgetExhausted),
+            false if self.skipped_millis > 0 => Err(StopReason::BudgetExhausted),
             false => Err(StopReason::RetriesExhausted),
             true => body.check(),
         }
@@ -192,11 +192,12 @@ impl Call {
         now: Time,
     ) -> Option<Duration> {
         let (settings, limits) = (&self.config.settings, &self.opening.limits);
+        let waited = self.record.backoffs() + Duration::from_millis(self.skipped_millis.into());
         let left = match (limits.deadline, cause) {
             (Some(deadline), _) if deadline != Duration::MAX => self.deadline() - now,
             (_, WaitCause::Throttle) => LONGEST_WAIT,
             (Some(_), _) => Duration::MAX,
-            (None, _) => limits.default_deadline(settings).saturating_sub(self.record.backoffs()),
+            (None, _) => limits.default_deadline(settings).saturating_sub(waited),
         };
         let named = self.record.delay_for_retry();
         let delay = match named.and_then(|named| self.backoff.named(settings, named, left)) {

@@ -52,9 +52,11 @@ impl Call {
                 _ if self.tries == 0 => StopReason::CircuitOpen,
                 // The retry is skipped, so that the call lasts as long as plain retrying would.
                 (Hold::OutOfPatience, _) if may_skip => {
-                    (self.tries, self.has_skipped) = (self.tries + 1, true);
+                    self.tries += 1;
                     if let Some(delay) = self.backoff(policy, last, WaitCause::Backoff, now) {
                         backoff = delay.max(TICK);
+                        let millis = backoff.as_millis().try_into().unwrap_or(u32::MAX);
+                        self.skipped_millis = self.skipped_millis.saturating_add(millis);
                         continue;
                     }
                     StopReason::BudgetExhausted

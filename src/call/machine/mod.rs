@@ -67,8 +67,8 @@ pub(super) struct Call {
     attempts: u32,
     tries: u32,
     refusals: Refusals,
-    /// The budget has denied it a retry.
-    has_skipped: bool,
+    /// The backoffs of the retries that the budget has denied it, which it spent in the queue.
+    skipped_millis: u32,
     /// This is the one call a minute whose copies need no token.
     copies_freely: bool,
     was_silent: bool,
@@ -103,7 +103,7 @@ impl Call {
             attempts: 0,
             tries: (earlier > 0).into(),
             refusals: Refusals::default(),
-            has_skipped: false,
+            skipped_millis: 0,
             copies_freely: false,
             was_silent: false,
             is_over: false,
